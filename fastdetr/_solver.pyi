@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+
+has_cuda: bool
+
+class Batch:
+    def __init__(
+        self,
+        cost: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        is_double: bool,
+        num_targets: int,
+        count_strides: Sequence[int],
+        query_of_target: int,
+        status: int,
+        auction: bool,
+        /,
+    ) -> None: ...
+
+def cpu_instruction_sets() -> list[str]: ...
+def solve_on_cpu(batch: Batch, threads: int, instruction_set: str, /) -> None: ...
+def cuda_workspace_bytes(batch: Batch, /) -> int: ...
+def check_cuda_kernel_loads(device: int, /) -> None: ...
+def solve_on_cuda(batch: Batch, workspace: int, device: int, stream: int, /) -> None: ...

@@ -1,0 +1,123 @@
+"""Convolution + frozen BatchNorm + ReLU as one convolution and one pass over its output.
+
+The norm is folded into the live weights on every call, differentiably, so no copy can go stale.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+from fastdetr import ops
+from fastdetr.backends import prefers_onednn, use_kernel
+from fastdetr.nn.stock import has_hooks, is_stock
+
+
+class Unit(NamedTuple):
+    conv: Any
+    norm: Any
+
+    def is_foldable(self) -> bool:
+        plain_conv = is_stock(self.conv, nn.Conv2d) and self.conv.bias is None and self.conv.padding_mode == "zeros"
+        return plain_conv and isinstance(self.norm, FrozenBatchNorm2d) and not has_hooks(self.norm)
+
+
+class Folded(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+Foldings = dict[nn.Module, Folded]
+
+
+def fold(units: Sequence[Unit]) -> Foldings:
+    """By convolution, for those that can be folded. All norms share the same few launches."""
+    units = [unit for unit in units if unit.is_foldable()]
+    if not units:
+        return {}
+    norms = [unit.norm for unit in units]
+    gain, bias, mean = [
+        torch.cat([getattr(norm, name) for norm in norms]) for name in ("weight", "bias", "running_mean")
+    ]
+    if all([norm.eps == norms[0].eps for norm in norms]):
+        variance = torch.cat([norm.running_var for norm in norms]) + norms[0].eps
+    else:
+        variance = torch.cat([norm.running_var + norm.eps for norm in norms])
+    scale = gain * variance.rsqrt()
+    sizes = [unit.conv.weight.shape[0] for unit in units]
+    scales, biases = scale[:, None, None, None].split(sizes), (bias - mean * scale).split(sizes)
+    return {unit.conv: Folded(unit.conv.weight * s, b) for unit, s, b in zip(units, scales, biases, strict=True)}
+
+
+def conv_norm(unit: Unit, foldings: Foldings, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The result, and a bias that is still to be added: the next ReLU's pass does that for free."""
+    if unit.conv not in foldings:
+        return unit.norm(unit.conv(x)), None
+    weight, bias = foldings[unit.conv]
+    return _convolve(unit.conv, x, weight, None), bias
+
+
+def conv_norm_relu(
+    unit: Unit,
+    foldings: Foldings,
+    x: Tensor,
+    keep: Tensor | None = None,
+    shortcut: tuple[Tensor, Tensor | None] | None = None,
+) -> Tensor:
+    """relu(norm(conv(x)) + shortcut), zero where `keep` [B, H, W] is False."""
+    residual, pending_bias = shortcut or (None, None)
+    if unit.conv in foldings and not use_kernel("bias_relu", x.device):
+        weight, own_bias = foldings[unit.conv]
+        out = _conv_relu_in_place(unit.conv, x, weight, _sum(own_bias, pending_bias), residual)
+        return out if keep is None else out * keep[:, None]
+    out, bias = conv_norm(unit, foldings, x)
+    residual = None if residual is None else residual.permute(0, 2, 3, 1)
+    out = ops.bias_relu(out.permute(0, 2, 3, 1), _sum(bias, pending_bias), residual=residual, kept_rows=keep)
+    return out.permute(0, 3, 1, 2)
+
+
+def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return first if second is None else second if first is None else first + second
+
+
+def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+def _conv_relu_in_place(
+    conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    """Without the Triton kernel, the bias goes into the convolution, and oneDNN can take the rest too."""
+    inputs = (x, weight, bias, residual)
+    needs_grad = torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in inputs])
+    if needs_grad or not prefers_onednn(x) or isinstance(conv.padding, str):
+        out = _convolve(conv, x, weight, bias)
+        return (out if residual is None else out.add_(residual)).relu_()
+    geometry = conv.padding, conv.stride, conv.dilation, conv.groups
+    if residual is None:
+        return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *geometry, "relu", [], "")
+    return torch.ops.mkldnn._convolution_pointwise.binary(
+        x, residual, weight, bias, *geometry, "add", None, "relu", [], ""
+    )
+
+
+def residual_block(
+    path: Sequence[Unit], shortcut: Unit | None, foldings: Foldings, x: Tensor, keep: Tensor | None
+) -> Tensor:
+    """With `keep`, whatever feeds a spatial convolution is zeroed outside the images, as its own
+    zero padding would be for each image alone."""
+    identity = (x, None) if shortcut is None else conv_norm(shortcut, foldings, x)
+    for index, unit in enumerate(path):
+        keep = subsample(keep, unit.conv.stride[0])
+        feeds = path[(index + 1) % len(path)].conv  # the next block starts like this one
+        last = index == len(path) - 1
+        x = conv_norm_relu(unit, foldings, x, keep if feeds.kernel_size != (1, 1) else None, identity if last else None)
+    return x
+
+
+def subsample(keep: Tensor | None, stride: int) -> Tensor | None:
+    """The region ceil(size / stride)."""
+    return keep if keep is None or stride == 1 else keep[:, ::stride, ::stride].contiguous()

@@ -1,0 +1,20 @@
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastdetr.backends import prefers_onednn
+from fastdetr.nn.stock import is_stock
+
+_PRODUCTS_WORTH_ONEDNN = 1 << 24
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear. A large one on the CPU runs as a 1x1 convolution, which PyTorch gives to oneDNN
+    rather than to MKL: that uses AVX-512 on every vendor's processors, and is twice as fast on AMD's."""
+    if not prefers_onednn(inputs) or inputs.numel() * weight.shape[0] < _PRODUCTS_WORTH_ONEDNN:
+        return F.linear(inputs, weight, bias)
+    pixels = inputs.reshape(1, 1, -1, inputs.shape[-1]).permute(0, 3, 1, 2)
+    return F.conv2d(pixels, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
+
+
+def apply_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
+    return linear(inputs, module.weight, module.bias) if is_stock(module, nn.Linear) else module(inputs)

@@ -1,0 +1,34 @@
+"""Fused paths stand in for a module only while it is exactly what they assume it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def is_stock(module: nn.Module, kind: type) -> bool:
+    """Of exactly this class, with no hook and no replaced `forward`."""
+    return type(module) is kind and not has_hooks(module) and "forward" not in module.__dict__
+
+
+def dropout_rate(module: nn.Dropout) -> float:
+    return module.p if module.training else 0.0
+
+
+class Checkpointable:
+    """A container whose layers can be recomputed in the backward pass to save memory."""
+
+    checkpointing = False
+
+    def run(self, layer: Callable[..., Any], *inputs: Any) -> Any:
+        if self.checkpointing and torch.is_grad_enabled():
+            return checkpoint(layer, *inputs, use_reentrant=False)
+        return layer(*inputs)

@@ -1,0 +1,103 @@
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdetr.backends import use_kernel
+from fastdetr.config import ModelConfig
+from fastdetr.nn.attention import MultiheadAttention
+from fastdetr.nn.linear import linear
+from fastdetr.nn.stock import Checkpointable, has_hooks, is_stock
+from fastdetr.nn.transformer_layers import DecoderLayer, EncoderLayer, Memory, Projected
+
+
+class Encoder(nn.Module, Checkpointable):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.layers: Any = nn.ModuleList(EncoderLayer(config) for _ in range(config.enc_layers))
+        self.norm = nn.LayerNorm(config.hidden_dim) if config.pre_norm else None
+
+    def forward(self, tokens: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
+        for layer in self.layers:
+            tokens = self.run(layer, tokens, positions, padding)
+        return tokens if self.norm is None else self.norm(tokens)
+
+
+class Decoder(nn.Module, Checkpointable):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.layers: Any = nn.ModuleList(DecoderLayer(config) for _ in range(config.dec_layers))
+        self.norm = nn.LayerNorm(config.hidden_dim)
+        self.feeds_norm = config.decoder_feeds_norm
+
+    def forward(self, positions: Tensor, memory: Memory) -> Tensor:
+        """Every layer's normalised output, [layers, Q, B, D]."""
+        tokens = positions.new_zeros(positions.shape)
+        outputs = []
+        for layer, projected in zip(self.layers, self._project(memory), strict=True):
+            tokens = self.run(layer, tokens, positions, memory, projected)
+            if self.feeds_norm:
+                tokens = self.norm(tokens)
+            outputs.append(tokens)
+        if self.feeds_norm:
+            return torch.stack([*outputs[:-1], self.norm(tokens)])
+        return self.norm(torch.stack(outputs))
+
+    def _project(self, memory: Memory) -> list[Projected | None]:
+        """All layers' keys from one matrix product, and their values from another."""
+        modules = [layer.multihead_attn for layer in self.layers]
+        if not all([is_stock(module, MultiheadAttention) for module in modules]):
+            return [None] * len(modules)
+        weights = [module.in_proj_weight.chunk(3) for module in modules]
+        biases = [module.in_proj_bias.chunk(3) for module in modules]
+        keys, values = [
+            linear(tokens, torch.cat([w[part] for w in weights]), torch.cat([b[part] for b in biases])).chunk(
+                len(modules), -1
+            )
+            for part, tokens in ((1, memory.keys), (2, memory.values))
+        ]
+        return [Projected(w[0], b[0], k, v) for w, b, k, v in zip(weights, biases, keys, values, strict=True)]
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.encoder, self.decoder = Encoder(config), Decoder(config)
+        self.d_model, self.nhead = config.hidden_dim, config.nheads
+        for parameter in self.parameters():
+            if parameter.dim() > 1:
+                nn.init.xavier_uniform_(parameter)
+
+    def forward(
+        self, src: Tensor, mask: Tensor | None, query_embed: Tensor, pos_embed: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Features [B, D, H, W] and query positions [Q, D] or [B, Q, D], to the decoder layers'
+        outputs [layers, B, Q, D] and the memory [B, D, H, W]."""
+        batch, channels, height, width = src.shape
+        tokens, positions = [grid.permute(2, 3, 0, 1).flatten(0, 1).expand(-1, batch, -1) for grid in (src, pos_embed)]
+        padding = None if mask is None else mask.flatten(1)
+        place = None
+        if padding is not None and self._packs_tokens(src.device):
+            place = _packed_places(padding)
+            padding = torch.empty_like(padding).scatter_(1, place, padding)
+            place = place.T[..., None].expand(-1, -1, channels)
+            tokens, positions = [grid.new_empty(grid.shape).scatter_(0, place, grid) for grid in (tokens, positions)]
+        positions = positions.contiguous()
+
+        memory = self.encoder(tokens.contiguous(), positions, padding)
+        queries = query_embed.expand(batch, -1, -1).transpose(0, 1).contiguous()
+        outputs = self.decoder(queries, Memory(memory + positions, memory, padding))
+        if place is not None:
+            memory = memory.gather(0, place)
+        return outputs.transpose(1, 2), memory.unflatten(0, (height, width)).permute(2, 3, 0, 1)
+
+    def _packs_tokens(self, device: torch.device) -> bool:
+        """The kernel skips trailing padding. Hooks, though, expect tokens in the image's order."""
+        watched = any([has_hooks(module) for module in self.modules() if module is not self])
+        return not watched and use_kernel("attention", device)
+
+
+def _packed_places(padding: Tensor) -> Tensor:
+    """Where each token goes when the real ones move to the front, in order: [B, L]."""
+    real_before = (~padding).cumsum(1)
+    return torch.where(padding, real_before[:, -1:] + padding.cumsum(1), real_before) - 1

@@ -1,0 +1,102 @@
+"""DETR's encoder and decoder layers. Tokens are [L, B, D], as in the original."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from fastdetr import ops
+from fastdetr.config import ModelConfig
+from fastdetr.nn.attention import MultiheadAttention
+from fastdetr.nn.linear import apply_linear, linear
+from fastdetr.nn.stock import dropout_rate, is_stock
+
+
+class Memory(NamedTuple):
+    """The encoder's output, as the decoder attends to it."""
+
+    keys: Tensor  # with positions added
+    values: Tensor
+    padding: Tensor | None
+
+
+class Projected(NamedTuple):
+    """One decoder layer's query projection, and its share of the projected memory."""
+
+    query_weight: Tensor
+    query_bias: Tensor
+    keys: Tensor
+    values: Tensor
+
+
+class _Layer(nn.Module):
+    self_attn: MultiheadAttention
+    pre_norm: bool
+
+    def _add_feed_forward(self, config: ModelConfig) -> None:
+        self.linear1 = nn.Linear(config.hidden_dim, config.dim_feedforward)
+        self.dropout = nn.Dropout(config.dropout)
+        self.linear2 = nn.Linear(config.dim_feedforward, config.hidden_dim)
+
+    def _residual(
+        self, tokens: Tensor, branch: Callable[[Tensor], Tensor], dropout: nn.Dropout, norm: nn.LayerNorm
+    ) -> Tensor:
+        if self.pre_norm:
+            return tokens + dropout(branch(norm(tokens)))
+        if not (is_stock(dropout, nn.Dropout) and is_stock(norm, nn.LayerNorm) and norm.bias is not None):
+            return norm(tokens + dropout(branch(tokens)))
+        return ops.add_layer_norm(
+            branch(tokens), tokens, norm.weight, norm.bias, dropout_p=dropout_rate(dropout), eps=norm.eps
+        )
+
+    def _self_attention(self, tokens: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
+        placed = tokens + positions
+        if not is_stock(self.self_attn, MultiheadAttention):
+            return self.self_attn(placed, placed, tokens, key_padding_mask=padding)[0]
+        projected = self.self_attn.project(placed, placed, tokens)
+        return self.self_attn.attend(*projected, key_padding_mask=padding, query_padding_mask=padding)
+
+    def _feed_forward(self, tokens: Tensor) -> Tensor:
+        hidden = apply_linear(self.linear1, tokens)
+        if is_stock(self.dropout, nn.Dropout):
+            return apply_linear(self.linear2, ops.bias_relu(hidden, dropout_p=dropout_rate(self.dropout)))
+        return apply_linear(self.linear2, self.dropout(hidden.relu()))
+
+
+class EncoderLayer(_Layer):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.pre_norm = config.pre_norm
+        self.self_attn = MultiheadAttention(config.hidden_dim, config.nheads, config.dropout)
+        self._add_feed_forward(config)
+        self.norm1, self.norm2 = (nn.LayerNorm(config.hidden_dim) for _ in range(2))
+        self.dropout1, self.dropout2 = (nn.Dropout(config.dropout) for _ in range(2))
+
+    def forward(self, tokens: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
+        tokens = self._residual(
+            tokens, lambda x: self._self_attention(x, positions, padding), self.dropout1, self.norm1
+        )
+        return self._residual(tokens, self._feed_forward, self.dropout2, self.norm2)
+
+
+class DecoderLayer(_Layer):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.pre_norm = config.pre_norm
+        self.self_attn = MultiheadAttention(config.hidden_dim, config.nheads, config.dropout)
+        self.multihead_attn = MultiheadAttention(config.hidden_dim, config.nheads, config.dropout)
+        self._add_feed_forward(config)
+        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(config.hidden_dim) for _ in range(3))
+        self.dropout1, self.dropout2, self.dropout3 = (nn.Dropout(config.dropout) for _ in range(3))
+
+    def forward(self, tokens: Tensor, positions: Tensor, memory: Memory, projected: Projected | None = None) -> Tensor:
+        def cross_attention(queries: Tensor) -> Tensor:
+            placed = queries + positions
+            if projected is None:
+                return self.multihead_attn(placed, memory.keys, memory.values, key_padding_mask=memory.padding)[0]
+            q = linear(placed, projected.query_weight, projected.query_bias)
+            return self.multihead_attn.attend(q, projected.keys, projected.values, key_padding_mask=memory.padding)
+
+        tokens = self._residual(tokens, lambda x: self._self_attention(x, positions, None), self.dropout1, self.norm1)
+        tokens = self._residual(tokens, cross_attention, self.dropout2, self.norm2)
+        return self._residual(tokens, self._feed_forward, self.dropout3, self.norm3)

@@ -1,0 +1,1 @@
+"""Each op in plain PyTorch (SciPy for assignment): the fallback, and the oracle for its kernel."""

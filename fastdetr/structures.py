@@ -1,0 +1,227 @@
+"""The containers that models, ops and losses pass to each other."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Augmentation may push a box a little past the image; anything further is in the wrong units.
+LOWEST_COORD, HIGHEST_COORD = -1.0, 2.0
+
+
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """An fp32 vector that is copied to the device once, and so not while a CUDA graph is captured."""
+    return (
+        torch.tensor(values, dtype=torch.float32, device=device)
+        if torch.compiler.is_compiling()
+        else _kept(values, device)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _kept(values: tuple[float, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # it must stay usable for training
+        return torch.tensor(values, dtype=torch.float32).to(device, non_blocking=True)
+
+
+@dataclass
+class NestedTensor:
+    """Images [B, C, H, W] padded to one size, and a mask [B, H, W] that is True on the padding."""
+
+    tensors: Tensor
+    mask: Tensor | None = None
+    # Each image's (height, width), where the host knows them. It saves the mask head a synchronisation.
+    sizes: list[tuple[int, int]] | None = None
+
+    @classmethod
+    def from_list(cls, images: Sequence[Tensor]) -> "NestedTensor":
+        """Pads [C, H, W] images at the bottom and right."""
+        tensors = stack_padded(images)
+        mask = tensors.new_ones(len(images), *tensors.shape[2:], dtype=torch.bool)
+        for index, image in enumerate(images):
+            mask[index, : image.shape[1], : image.shape[2]].fill_(False)
+        return cls(tensors, mask, [(image.shape[1], image.shape[2]) for image in images])
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "NestedTensor":
+        mask = None if self.mask is None else self.mask.to(device, non_blocking=non_blocking)
+        return NestedTensor(self.tensors.to(device, non_blocking=non_blocking), mask, self.sizes)
+
+    def decompose(self) -> tuple[Tensor, Tensor | None]:
+        return self.tensors, self.mask
+
+
+def stack_padded(images: Sequence[Tensor], grid: int = 1) -> Tensor:
+    """[B, C, H, W] in channels-last memory, with H and W rounded up to multiples of `grid`."""
+    if len(images) == 0 or any([image.dim() != 3 for image in images]):
+        raise ValueError(f"expected images of shape [C, H, W], got {[tuple(image.shape) for image in images]}")
+    height, width = [(max([image.shape[dim] for image in images]) + grid - 1) // grid * grid for dim in (1, 2)]
+    tensors = images[0].new_zeros(len(images), height, width, images[0].shape[0]).permute(0, 3, 1, 2)
+    for index, image in enumerate(images):
+        tensors[index, :, : image.shape[1], : image.shape[2]] = image
+    return tensors
+
+
+def enclosing_sizes(mask: Tensor) -> Tensor:
+    """[B, 2]: the height and width of the top-left rectangle that holds all that is not padding."""
+    real = (~mask).view(torch.uint8)
+    lines = real.amax(2), real.amax(1)
+    return torch.stack([(line * torch.arange(1, line.shape[1] + 1, device=mask.device)).amax(1) for line in lines], 1)
+
+
+def outside(sizes: Tensor, height: int, width: int) -> Tensor:
+    """The padding mask [B, height, width] of images with `sizes` [B, 2]."""
+    rows, columns = torch.arange(height, device=sizes.device), torch.arange(width, device=sizes.device)
+    return (rows[:, None] >= sizes[:, 0, None, None]) | (columns >= sizes[:, 1, None, None])
+
+
+def as_nested(samples: Any) -> NestedTensor:
+    """A batch tensor, a list of images, or anyone's NestedTensor. No mask means no padding."""
+    if isinstance(samples, NestedTensor):
+        return samples
+    if hasattr(samples, "decompose"):
+        return NestedTensor(*samples.decompose())
+    if isinstance(samples, Tensor):
+        if samples.dim() != 4:
+            raise ValueError(f"expected a batch of shape [B, C, H, W], got {tuple(samples.shape)}")
+        return NestedTensor(samples)
+    nested = NestedTensor.from_list(samples)
+    return NestedTensor(nested.tensors) if all([i.shape == samples[0].shape for i in samples]) else nested
+
+
+@dataclass
+class Targets:
+    """Ground truth padded to a fixed capacity T. Entries past an image's count are ignored."""
+
+    labels: Tensor  # int64 [B, T]
+    coords: Tensor  # [B, T, 4]: boxes (cx, cy, w, h) or segments (x1, y1, x2, y2), relative to the image
+    counts: Tensor  # int64 [B]
+
+    def __post_init__(self) -> None:
+        shapes = [tuple(self.labels.shape), tuple(self.coords.shape), tuple(self.counts.shape)]
+        if len(shapes[0]) != 2 or shapes[1] != (*shapes[0], 4) or shapes[2] != shapes[0][:1]:
+            raise ValueError(f"Targets needs labels [B, T], coords [B, T, 4] and counts [B], got {shapes}")
+        if self.labels.is_floating_point() or self.counts.is_floating_point():
+            raise ValueError(f"labels and counts must be integers, got {self.labels.dtype} and {self.counts.dtype}")
+        self.labels, self.coords, self.counts = self.labels.long(), self.coords.float(), self.counts.long()
+
+    @classmethod
+    def from_list(
+        cls, targets: Sequence[Mapping[str, Any]], capacity: int | None = None, *, key: str | None = None
+    ) -> "Targets":
+        """From one dict per image, with `labels` and either `boxes` or `lines`; `key` says which if it has both.
+
+        It concatenates device tensors and copies nothing from the host, so it takes the same few
+        launches for any batch, never synchronises, and can be captured in a CUDA graph.
+        """
+        if len(targets) == 0:
+            labels = torch.zeros(0, capacity or 0, dtype=torch.int64)
+            return cls(labels, torch.zeros(*labels.shape, 4), labels.new_zeros(0))
+        objects = [_objects_of(target, image, key) for image, target in enumerate(targets)]
+        counts = [labels.shape[0] for labels, _ in objects]
+        capacity = max(counts) if capacity is None else capacity
+        if max(counts) > capacity:
+            raise ValueError(f"image {counts.index(max(counts))} has {max(counts)} objects; capacity is {capacity}")
+        numbers = torch.arange(capacity + 1, device=objects[0][1].device)
+        blank_labels, blank_coords = numbers.new_zeros(capacity), numbers.new_zeros(capacity, 4, dtype=torch.float32)
+        label_parts, coord_parts = [], []
+        for count, (labels, coords) in zip(counts, objects, strict=True):
+            label_parts += [labels, blank_labels[count:]] if count else [blank_labels]
+            coord_parts += [coords, blank_coords[count:]] if count else [blank_coords]
+        return cls(
+            torch.cat(label_parts).view(len(targets), capacity),
+            torch.cat(coord_parts).view(len(targets), capacity, 4),
+            torch.cat([numbers[count : count + 1] for count in counts]),
+        )
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Targets":
+        return Targets(*[part.to(device, non_blocking=non_blocking) for part in self.tensors()])
+
+    def to_list(self, key: str = "boxes", counts: Sequence[int] | None = None) -> list[dict[str, Tensor]]:
+        """One dict per image. Without the host's own `counts` this waits for the device."""
+        counts = self.counts.tolist() if counts is None else counts
+        return [{"labels": self.labels[image, :n], key: self.coords[image, :n]} for image, n in enumerate(counts)]
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.labels, self.coords, self.counts
+
+    def real(self) -> Tensor:
+        """Boolean [B, T], False on the padding."""
+        return torch.arange(self.labels.shape[1], device=self.counts.device) < self.counts[:, None]
+
+    def invalid(self, num_classes: int, *, boxes: bool) -> Tensor:
+        """Boolean [B]: which images have a count or an object that `check` would reject."""
+        bad_counts = self.counts != self.counts.clamp(0, self.labels.shape[1])
+        return (self._invalid_objects(num_classes, boxes).any(1)) | bad_counts
+
+    def check(self, num_classes: int, *, boxes: bool) -> None:
+        """Raises ValueError for the first invalid object. On a GPU this waits for the device."""
+        invalid = self.invalid(num_classes, boxes=boxes)
+        if not invalid.any():
+            return
+        image = int(invalid.nonzero()[0])
+        count, capacity = int(self.counts[image]), self.labels.shape[1]
+        if not 0 <= count <= capacity:
+            raise ValueError(f"image {image}: count {count} is outside 0..{capacity}, the capacity")
+        index = int(self._invalid_objects(num_classes, boxes)[image].nonzero()[0])
+        label, coords = int(self.labels[image, index]), self.coords[image, index].tolist()
+        shown = f"[{', '.join(f'{value:g}' for value in coords)}]"
+        if not 0 <= label < num_classes:
+            cause = f"label {label} is outside 0..{num_classes - 1}"
+        elif all(LOWEST_COORD <= value <= HIGHEST_COORD for value in coords):
+            cause = f"box {shown} has a negative width or height; boxes are (cx, cy, w, h)"
+        else:
+            cause = f"coordinates {shown} are not within [-1, 2]; give them as fractions of the image size"
+        raise ValueError(f"image {image}, object {index}: {cause}")
+
+    def _invalid_objects(self, num_classes: int, boxes: bool) -> Tensor:
+        invalid = (self.coords != self.coords.clamp(LOWEST_COORD, HIGHEST_COORD)).any(-1)
+        invalid |= self.labels != self.labels.clamp(0, num_classes - 1)
+        if boxes:
+            invalid |= self.coords[..., 2:].amin(-1) < 0
+        return invalid & self.real()
+
+
+def _objects_of(target: Mapping[str, Any], image: int, key: str | None) -> tuple[Tensor, Tensor]:
+    key = key or ("lines" if "lines" in target and "boxes" not in target else "boxes")
+    if "labels" not in target or key not in target:
+        raise ValueError(f"image {image}: a target needs 'labels' and {key!r}, got {list(target)}")
+    labels, coords = target["labels"], target[key]
+    if labels.dim() != 1 or (coords.shape != (len(labels), 4) and labels.numel() + coords.numel() > 0):
+        shapes = f"{tuple(labels.shape)} and {tuple(coords.shape)}"
+        raise ValueError(f"image {image}: labels and {key} must have shapes [N] and [N, 4], got {shapes}")
+    return labels, coords
+
+
+class Assignment(NamedTuple):
+    query_of_target: Tensor  # int64 [..., T]; -1 for padding, the unmatched, and all of a failed problem
+    status: Tensor  # int32 [...]: 0 solved, 1 NaN or -inf cost, 2 infeasible, 3 num_targets out of range
+
+
+class SetLoss(NamedTuple):
+    """Unweighted results per layer, kept stacked so that their backward pass is one launch."""
+
+    terms: Tensor  # fp32 [3, ...]: class, L1 and GIoU losses
+    metrics: Tensor  # fp32 [2, ...], without gradient: class error and cardinality error
+
+    @property
+    def loss_ce(self) -> Tensor:
+        return self.terms[0]
+
+    @property
+    def loss_bbox(self) -> Tensor:
+        return self.terms[1]
+
+    @property
+    def loss_giou(self) -> Tensor:
+        return self.terms[2]
+
+    @property
+    def class_error(self) -> Tensor:
+        return self.metrics[0]
+
+    @property
+    def cardinality_error(self) -> Tensor:
+        return self.metrics[1]

@@ -1,0 +1,1 @@
+"""Models from weight files, and weight files from models."""

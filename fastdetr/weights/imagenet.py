@@ -1,0 +1,26 @@
+"""ImageNet weights for a backbone."""
+
+import os
+
+import torchvision
+
+from fastdetr.backends import logger
+from fastdetr.models.detector import Detector
+from fastdetr.weights.tensors import load_exactly, locate, read_file, state_of
+
+
+def load_backbone(model: Detector, source: str | os.PathLike[str] | None = None) -> None:
+    """From a Hub id or a file with torchvision's keys; by default the paper's. "none" leaves it random."""
+    name = model.config.backbone
+    if source == "none" or (source is None and name == "custom"):
+        return
+    try:
+        path = locate(source or torchvision.models.get_model_weights(name)["IMAGENET1K_V1"].url)
+    except OSError as error:
+        if source is not None:
+            raise
+        source = f"timm/{name}.a1_in1k"
+        logger.warning(f"{error}; taking the ImageNet weights {source} from the Hub instead (see backbone_weights)")
+        path = locate(source)
+    state = {key: tensor for key, tensor in state_of(read_file(path)).items() if not key.startswith("fc.")}
+    load_exactly(model.resnet(), state, source or path)

@@ -1,0 +1,71 @@
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fastdetr import models
+from fastdetr.config import ModelConfig
+from fastdetr.files import read_json
+from fastdetr.models import storage
+from fastdetr.models.detector import Detector
+from fastdetr.weights import original, transformers_format
+from fastdetr.weights.tensors import State, load_exactly, locate, read_file, state_of
+from fastdetr.weights.transfer import transfer
+
+# Settings that leave every tensor's shape and meaning as they are.
+_FREE_SETTINGS = {"dilation", "dropout", "nheads", "aux_loss", "isolate_padding", "decoder_feeds_norm", "class_ids"}
+_FREE_SETTINGS |= {"stuff_classes", "image_size", "max_size", "mean", "std"}
+
+
+def from_pretrained(source: str | os.PathLike[str], **overrides: Any) -> Detector:
+    """A model in eval mode from a Hub id, our folder, a transformers folder or an original .pth.
+
+    `overrides` are ModelConfig's fields. Other classes, more queries or `masks=True` keep the
+    weights that still fit. A model saved with a custom backbone takes it as `backbone=module`.
+    """
+    backbone = overrides.pop("backbone") if isinstance(overrides.get("backbone"), nn.Module) else None
+    path = locate(source)
+    stored, state = _read(path, overrides)
+    if (stored.backbone == "custom") != (backbone is not None):
+        raise ValueError(
+            f"backbone=module is needed for a model saved with a custom backbone, and only then; {source} has {stored.backbone}"
+        )
+    wanted = stored.changed(**overrides)
+    free = {name: getattr(wanted, name) for name in _FREE_SETTINGS - {"class_ids", "stuff_classes"}}
+    fits = all(value == getattr(stored, name) for name, value in vars(wanted).items() if name not in _FREE_SETTINGS)
+    with _SkipRandomInit():
+        model = models.build(wanted if fits else stored.changed(**free), backbone)
+    load_exactly(model, state, source)
+    if not fits:
+        loaded, model = model, models.build(wanted, backbone)
+        transfer(loaded, model)
+    return model.eval()
+
+
+def _read(path: Path, overrides: Mapping[str, Any]) -> tuple[ModelConfig, State]:
+    if path.name == storage.WEIGHTS and path.with_name(storage.CONFIG).exists():
+        path = path.parent
+    contents = read_file(path)
+    state = state_of(contents)
+    if path.is_file():
+        return original.read(state, contents.get("args"), path, overrides)
+    if not (path / storage.CONFIG).exists():
+        raise FileNotFoundError(f"{path} has no {storage.CONFIG}")
+    stored = read_json(path / storage.CONFIG)
+    if "format_version" in stored:
+        return storage.read_config(stored), state
+    return transformers_format.read(stored, state, path)
+
+
+class _SkipRandomInit(TorchFunctionMode):
+    """Drawing weights that are about to be overwritten takes longer than loading them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.Tensor.normal_, torch.Tensor.uniform_) or getattr(func, "__module__", "") == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)

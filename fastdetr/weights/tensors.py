@@ -1,0 +1,105 @@
+"""Finding and safely reading weight files."""
+
+import argparse
+import os
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+State = dict[str, Tensor]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The local file or folder for a path, an https URL or a Hub id."""
+    path, text = Path(source).expanduser(), os.fspath(source)
+    if path.exists():
+        return path
+    if text.startswith("https://"):
+        cached = Path(torch.hub.get_dir(), "checkpoints", path.name)
+        if not cached.exists():
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            digest = re.search(r"-([0-9a-f]{8,})\.", path.name)
+            try:
+                torch.hub.download_url_to_file(text, str(cached), digest and digest[1])
+            except OSError as error:
+                raise OSError(f"cannot download {text}: {error}") from None
+        return cached
+    is_hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)
+    if not is_hub_id or path.parent.is_dir() or path.suffix in (".pth", ".pt", ".bin", ".safetensors"):
+        raise FileNotFoundError(f"no weights at {text}")
+    return _from_hub(text)
+
+
+def _from_hub(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    for name in _WEIGHT_FILES:
+        try:
+            folder = Path(snapshot_download(repository, allow_patterns=["*.json", name]))
+        except Exception as error:  # the client's errors share no base class
+            cause = str(error).strip().partition("\n")[0]
+            raise OSError(f"{repository} is not a local path, and the Hub did not serve it: {cause}") from None
+        if (folder / name).exists():
+            break
+    return folder
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """A file's contents, or those of a folder's weight file. A pickle may hold only data."""
+    if path.is_dir():
+        found = [path / name for name in _WEIGHT_FILES if (path / name).exists()]
+        if not found:
+            raise FileNotFoundError(f"{path} holds no {' or '.join(_WEIGHT_FILES)}")
+        path = found[0]
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            contents = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        cause = (
+            f"loading it would run {culprit[1]}, and only tensors and plain data are allowed"
+            if culprit
+            else "it is not a checkpoint"
+        )
+        raise ValueError(f"{path} was refused: {cause}") from None
+    except (SafetensorError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        raise ValueError(f"{path} is damaged or is not a weight file: {str(error).partition(chr(10))[0]}") from None
+    if not isinstance(contents, dict):
+        raise ValueError(f"{path} holds a {type(contents).__name__}, not a state dict")
+    return contents
+
+
+def state_of(contents: Mapping[str, Any]) -> State:
+    """The tensors of a bare state dict or of a checkpoint, without DistributedDataParallel's prefix."""
+    state = next((contents[name] for name in ("model", "state_dict") if isinstance(contents.get(name), dict)), contents)
+    return {
+        key.removeprefix("module."): value
+        for key, value in state.items()
+        if isinstance(value, Tensor) and not key.endswith("num_batches_tracked")
+    }
+
+
+def load_exactly(module: torch.nn.Module, state: Mapping[str, Tensor], source: object) -> None:
+    """load_state_dict, with a one-line error."""
+    expected = module.state_dict()
+    for key, tensor in expected.items():
+        if key not in state:
+            raise ValueError(
+                f"{source} lacks {key}, and {len(expected.keys() - state.keys()) - 1} more that the model needs"
+            )
+        if state[key].shape != tensor.shape:
+            raise ValueError(f"{key} is {tuple(state[key].shape)} in {source}, but {tuple(tensor.shape)} in the model")
+    extra = [key for key in state if key not in expected]
+    if extra:
+        raise ValueError(f"{source} has {len(extra)} tensors that the model has no place for, such as {extra[0]}")
+    module.load_state_dict(state)

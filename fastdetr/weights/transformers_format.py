@@ -1,0 +1,175 @@
+"""transformers' DETR folders, in both directions. This needs no transformers installed."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastdetr.config import ModelConfig
+from fastdetr.files import read_json, write_json
+from fastdetr.models import storage
+from fastdetr.models.detector import Detector
+from fastdetr.weights.original import class_settings, resnet_name
+from fastdetr.weights.tensors import State
+
+# Ours and theirs, in order. Theirs are spelt as on the Hub; "#" is a layer's number.
+_NAMES = [
+    ("backbone.0.body.", "model.backbone.conv_encoder.model."),
+    ("backbone.1.row_embed.", "model.position_embedding.row_embeddings."),
+    ("backbone.1.col_embed.", "model.position_embedding.column_embeddings."),
+    ("input_proj.", "model.input_projection."),
+    ("query_embed.", "model.query_position_embeddings."),
+    ("class_embed.", "class_labels_classifier."),
+    ("bbox_embed.", "bbox_predictor."),
+    ("transformer.decoder.norm.", "model.decoder.layernorm."),
+    *[
+        (f"transformer.{side}.layers.#.{ours}.", f"model.{side}.layers.#.{theirs}.")
+        for side, last_norm in (("encoder", "norm2"), ("decoder", "norm3"))
+        for ours, theirs in [
+            (last_norm, "final_layer_norm"),
+            ("norm1", "self_attn_layer_norm"),
+            ("norm2", "encoder_attn_layer_norm"),
+            ("self_attn", "self_attn"),
+            ("multihead_attn", "encoder_attn"),
+            ("linear1", "fc1"),
+            ("linear2", "fc2"),
+        ]
+    ],
+]
+# Other spellings of theirs: newer versions' own, and their ResNet in place of timm's.
+_SPELLINGS: list[tuple[str, Any]] = [
+    (r"backbone\.model\.", "backbone.conv_encoder.model."),
+    (r"backbone\.position_embedding\.", "position_embedding."),
+    (r"\.o_proj\.", ".out_proj."),
+    (r"\.mlp\.fc", ".fc"),
+    (r"embedder\.embedder\.convolution", "conv1"),
+    (r"embedder\.embedder\.normalization", "bn1"),
+    (r"encoder\.stages\.(\d)\.layers", lambda match: f"layer{int(match[1]) + 1}"),
+    (r"layer\.(\d)\.convolution", lambda match: f"conv{int(match[1]) + 1}"),
+    (r"layer\.(\d)\.normalization", lambda match: f"bn{int(match[1]) + 1}"),
+    (r"shortcut\.convolution", "downsample.0"),
+    (r"shortcut\.normalization", "downsample.1"),
+    (r"(bbox_attention\.[qk])_proj", r"\1_linear"),
+    (r"mask_head\.conv(\d)\.conv", r"mask_head.lay\1"),
+    (r"mask_head\.conv(\d)\.norm", r"mask_head.gn\1"),
+    (r"fpn_stages\.(\d)\.fpn_adapter", lambda match: f"adapter{int(match[1]) + 1}"),
+    (r"fpn_stages\.(\d)\.refine\.conv", lambda match: f"lay{int(match[1]) + 3}"),
+    (r"fpn_stages\.(\d)\.refine\.norm", lambda match: f"gn{int(match[1]) + 3}"),
+    (r"output_conv", "out_lay"),
+]
+_SETTINGS = {
+    "position_embedding": "position_embedding_type",
+    "enc_layers": "encoder_layers",
+    "dec_layers": "decoder_layers",
+    "dim_feedforward": "decoder_ffn_dim",
+    "hidden_dim": "d_model",
+    "dropout": "dropout",
+    "nheads": "decoder_attention_heads",
+    "num_queries": "num_queries",
+    "decoder_feeds_norm": "auxiliary_loss",
+    # Ours alone; transformers keeps entries that it does not know.
+    "class_ids": "class_ids",
+    "stuff_classes": "stuff_classes",
+}
+_PREPROCESSING = "preprocessor_config.json"
+
+
+def _renamed(key: str, source_side: int) -> str:
+    for names in _NAMES:
+        pattern = r"(detr\.|)" + re.escape(names[source_side]).replace(r"\#", r"(\d+)")
+        if match := re.match(pattern, key):
+            return match[1] + names[1 - source_side].replace("#", match.groups()[-1]) + key[match.end() :]
+    return key
+
+
+def our_key(key: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        key = re.sub(pattern, replacement, key)
+    return _renamed(key, 1)
+
+
+def read(theirs: Mapping[str, Any], their_state: State, folder: Path) -> tuple[ModelConfig, State]:
+    backbone = theirs.get("backbone_config") or {}
+    refusals = {
+        f"its model_type is {theirs.get('model_type')!r}, not 'detr'; fastdetr.patch speeds up other types": theirs.get(
+            "model_type"
+        )
+        != "detr",
+        "its activation is not ReLU": theirs.get("activation_function", "relu") != "relu"
+        or backbone.get("hidden_act", "relu") != "relu",
+        "its ResNet strides in other places": backbone.get("downsample_in_bottleneck")
+        or backbone.get("downsample_in_first_stage"),
+        "its encoder and decoder have different head counts": theirs.get("encoder_attention_heads")
+        != theirs.get("decoder_attention_heads"),
+    }
+    for reason, applies in refusals.items():
+        if applies:
+            raise ValueError(f"cannot load {folder}: {reason}")
+
+    state = {our_key(key): tensor for key, tensor in their_state.items()}
+    for key in [key for key in state if ".q_proj." in key]:
+        parts = [state.pop(key.replace(".q_proj.", f".{letter}_proj.")) for letter in "qkv"]
+        state[key.replace(".q_proj.", ".in_proj_")] = torch.cat(parts)
+    masks = "mask_head.out_lay.weight" in state
+    head = state.get("detr.class_embed.weight" if masks else "class_embed.weight")
+    if head is None:
+        raise ValueError(f"cannot load {folder}: it has no detection heads")
+    labels = [theirs.get("id2label", {}).get(str(index), f"LABEL_{index}") for index in range(len(head) - 1)]
+    names = None if all(label.startswith("LABEL_") for label in labels) else labels
+    settings = {ours: theirs[name] for ours, name in _SETTINGS.items() if name in theirs}
+    # With a backbone config of its own, transformers ignores `dilation`.
+    dilation = backbone.get("output_stride") == 16 if backbone else bool(theirs.get("dilation"))
+    flags = {**class_settings(len(labels), masks, names), **settings, **_preprocessing(folder)}
+    return ModelConfig.from_flags(flags, backbone=resnet_name(state), dilation=dilation, masks=masks), state
+
+
+def _preprocessing(folder: Path) -> dict[str, Any]:
+    stored = read_json(folder / _PREPROCESSING) if (folder / _PREPROCESSING).exists() else {}
+    size = stored.get("size")
+    if not isinstance(size, dict):
+        size = {"shortest_edge": size, "longest_edge": stored.get("max_size")}
+    if size.get("height"):
+        raise ValueError(f"cannot load {folder}: its images are stretched to a fixed size, and ours keep their shape")
+    if size.get("max_height"):
+        sides = sorted([size["max_height"], size["max_width"]])
+        size = {"shortest_edge": sides[0], "longest_edge": sides[1]}
+    normalisation = {"mean": stored.get("image_mean"), "std": stored.get("image_std")}
+    if not stored.get("do_normalize", True):
+        normalisation = {"mean": [0, 0, 0], "std": [1, 1, 1]}
+    return {"image_size": size.get("shortest_edge"), "max_size": size.get("longest_edge"), **normalisation}
+
+
+def write(model: Detector, folder: Path) -> None:
+    config = model.live_config()
+    if config.architecture != "detr" or config.pre_norm or config.backbone == "custom":
+        raise ValueError("transformers has only post-norm DETR on a ResNet")
+    state = {}
+    for key, tensor in model.state_dict().items():
+        if ".in_proj_" in key:
+            for letter, part in zip("qkv", tensor.chunk(3), strict=True):
+                state[_renamed(key, 0).replace(".in_proj_", f".{letter}_proj.")] = part
+        else:
+            state[_renamed(key, 0)] = tensor
+    names = config.class_names or [f"LABEL_{index}" for index in range(config.num_classes)]
+    theirs = {
+        "model_type": "detr",
+        "architectures": ["DetrForSegmentation" if config.masks else "DetrForObjectDetection"],
+        "backbone": config.backbone,
+        "dilation": config.dilation,
+        **{name: getattr(config, ours) for ours, name in _SETTINGS.items() if getattr(config, ours) is not None},
+        "encoder_ffn_dim": config.dim_feedforward,
+        "encoder_attention_heads": config.nheads,
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: index for index, name in enumerate(names)},
+    }
+    preprocessing = {
+        "image_processor_type": "DetrImageProcessor",
+        "image_mean": config.mean,
+        "image_std": config.std,
+        "size": {"shortest_edge": config.image_size, "longest_edge": config.max_size},
+    }
+    storage.write_tensors(folder / storage.WEIGHTS, state)
+    write_json(folder / storage.CONFIG, theirs)
+    write_json(folder / _PREPROCESSING, preprocessing)

@@ -1,0 +1,144 @@
+"""Attention's backward pass. Each gradient has one writer, so repeated runs give the same bits."""
+
+import triton
+import triton.language as tl
+
+from .attention_tiles import (
+    LOG2_E,
+    SIZES,
+    allowed_pairs,
+    extent,
+    head_of,
+    is_real,
+    key_range,
+    load_rows,
+    locate,
+    padded,
+    store_rows,
+)
+from .dropout import keep_mask
+
+
+@triton.jit
+def _load_lse(pointers: tl.tensor) -> tl.tensor:
+    """+inf for a query with no key, which makes all its weights zero."""
+    lse = tl.load(pointers)
+    return tl.where(lse == -float("inf"), float("inf"), lse)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def attention_grad_queries(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tuple, k_strides: tuple, v_strides: tuple,
+    key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
+    mask_image: int, mask_head: int, mask_query: int,
+    dropout_keys: tl.tensor, threshold: int, keep_scale: float, scale: float, heads: int, queries: int, keys: int,
+    GradOut: tl.tensor, grad_out_strides: tuple, Lse: tl.tensor, Delta: tl.tensor,
+    Out: tl.tensor, out_strides: tuple, GradQ: tl.tensor, grad_q_strides: tuple, splits: int,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program takes BLOCK_Q queries over one split of the keys. GradQ is [splits * B, H, Lq, D].
+
+    It also writes Delta, each query's out . grad_out without the dropout scale, for the next kernel.
+    """
+    blocks = padded(queries) // BLOCK_Q
+    block, flat_head, image, head = locate(blocks, heads)
+    split, first_query = tl.program_id(1), block * BLOCK_Q
+    query = first_query + tl.arange(0, BLOCK_Q)
+    lse = _load_lse(Lse + flat_head * padded(queries) + query)
+    bounds = key_range(key_mask, pair_mask, image, keys, lse != float("inf"), split, splits, BLOCK_K)
+
+    q = load_rows(head_of(Q, q_strides, image, head), first_query, queries, BLOCK_Q, SIZE, WIDTH)
+    out = load_rows(head_of(Out, out_strides, image, head), first_query, queries, BLOCK_Q, SIZE, WIDTH)
+    grad_out = load_rows(head_of(GradOut, grad_out_strides, image, head), first_query, queries, BLOCK_Q, SIZE, WIDTH)
+    # The dropout scale is applied once at the end, not to every pair.
+    delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1) / tl.maximum(keep_scale, 1.0)
+    tl.store(Delta + flat_head * padded(queries) + query, delta, split == 0)
+    k_rows, v_rows = head_of(K, k_strides, image, head), head_of(V, v_strides, image, head)
+    if pair_mask is not None:
+        pair_mask += image * mask_image + head * mask_head
+    if dropout_keys is not None:
+        dropout_keys += flat_head * (padded(queries) + padded(keys))
+        query_keys = tl.load(dropout_keys + query)
+
+    grad_q = tl.zeros([BLOCK_Q, WIDTH], tl.float32)
+    for masked in tl.static_range(pair_mask is not None, 2):
+        for first in range(bounds[masked], bounds[masked + 1], BLOCK_K):
+            key = tl.multiple_of(first, BLOCK_K) + tl.arange(0, BLOCK_K)
+            k = load_rows(k_rows, first, keys, BLOCK_K, SIZE, WIDTH)
+            v = load_rows(v_rows, first, keys, BLOCK_K, SIZE, WIDTH)
+            exponents = tl.dot(q, tl.trans(k), input_precision=PRECISION) * (scale * LOG2_E) - lse[:, None]
+            if masked:
+                visible = is_real(key_mask, image, key, keys)[None, :]
+                if pair_mask is not None:
+                    visible = visible & allowed_pairs(
+                        pair_mask, mask_query, query[:, None], key[None, :], queries, keys
+                    )
+                exponents = tl.where(visible, exponents, -float("inf"))
+            grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=PRECISION)
+            if dropout_keys is not None:
+                key_keys = tl.load(dropout_keys + padded(queries) + key)
+                grad_weights = tl.where(keep_mask(query_keys, key_keys, threshold), grad_weights, 0.0)
+            grad_scores = tl.exp2(exponents) * (grad_weights - delta[:, None])
+            grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q, input_precision=PRECISION)
+
+    images = tl.num_programs(0) // blocks // heads
+    grad_q_rows = head_of(GradQ, grad_q_strides, split * images + image, head)
+    store_rows(grad_q_rows, first_query, queries, grad_q * (scale * keep_scale), SIZE)
+
+
+@triton.jit(do_not_specialize=[name for name in SIZES if name != "splits"])
+def attention_grad_keys(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tuple, k_strides: tuple, v_strides: tuple,
+    key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
+    mask_image: int, mask_head: int, mask_query: int,
+    dropout_keys: tl.tensor, threshold: int, keep_scale: float, scale: float, heads: int, queries: int, keys: int,
+    GradOut: tl.tensor, grad_out_strides: tuple, Lse: tl.tensor, Delta: tl.tensor,
+    GradK: tl.tensor, grad_k_strides: tuple, GradV: tl.tensor, grad_v_strides: tuple,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program takes BLOCK_K keys and values over all queries. Its tiles are [key, query]."""
+    block, flat_head, image, head = locate(tl.cdiv(keys, BLOCK_K), heads)
+    first_key = block * BLOCK_K
+    key = first_key + tl.arange(0, BLOCK_K)
+    live = is_real(key_mask, image, key, keys)
+    stop = tl.where(tl.max(live.to(tl.int32)) > 0, extent(query_mask, image, queries)[1], 0)
+
+    k = load_rows(head_of(K, k_strides, image, head), first_key, keys, BLOCK_K, SIZE, WIDTH)
+    v = load_rows(head_of(V, v_strides, image, head), first_key, keys, BLOCK_K, SIZE, WIDTH)
+    q_rows, grad_out_rows = head_of(Q, q_strides, image, head), head_of(GradOut, grad_out_strides, image, head)
+    Lse += flat_head * padded(queries)
+    Delta += flat_head * padded(queries)
+    if pair_mask is not None:
+        pair_mask += image * mask_image + head * mask_head
+    if dropout_keys is not None:
+        dropout_keys += flat_head * (padded(queries) + padded(keys))
+        key_keys = tl.load(dropout_keys + padded(queries) + key)
+
+    grad_k = tl.zeros([BLOCK_K, WIDTH], tl.float32)
+    grad_v = tl.zeros([BLOCK_K, WIDTH], tl.float32)
+    for first in range(0, stop, BLOCK_Q):
+        query = tl.multiple_of(first, BLOCK_Q) + tl.arange(0, BLOCK_Q)
+        q = load_rows(q_rows, first, queries, BLOCK_Q, SIZE, WIDTH)
+        grad_out = load_rows(grad_out_rows, first, queries, BLOCK_Q, SIZE, WIDTH)
+        exponents = (
+            tl.dot(k, tl.trans(q), input_precision=PRECISION) * (scale * LOG2_E) - _load_lse(Lse + query)[None, :]
+        )
+        if pair_mask is not None:
+            visible = allowed_pairs(pair_mask, mask_query, query[None, :], key[:, None], queries, keys)
+            exponents = tl.where(visible, exponents, -float("inf"))
+        weights = tl.exp2(exponents)
+        kept = weights
+        grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)
+        if dropout_keys is not None:
+            keep = keep_mask(key_keys, tl.load(dropout_keys + query), threshold)
+            kept = tl.where(keep, weights, 0.0)
+            grad_weights = tl.where(keep, grad_weights, 0.0)
+        grad_v = tl.dot(kept.to(q.dtype), grad_out, grad_v, input_precision=PRECISION)
+        grad_scores = weights * (grad_weights - tl.load(Delta + query)[None, :])
+        grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k, input_precision=PRECISION)
+
+    # A padding key only ever spoils its own row, so the loop need not mask it.
+    grad_k = tl.where(live[:, None], grad_k * (scale * keep_scale), 0.0)
+    grad_v = tl.where(live[:, None], grad_v * keep_scale, 0.0)
+    store_rows(head_of(GradK, grad_k_strides, image, head), first_key, keys, grad_k, SIZE)
+    store_rows(head_of(GradV, grad_v_strides, image, head), first_key, keys, grad_v, SIZE)

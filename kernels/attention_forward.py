@@ -1,0 +1,117 @@
+"""Attention's forward pass with an online softmax. Log-sum-exps are in base 2."""
+
+import triton
+import triton.language as tl
+
+from .attention_tiles import (
+    LOG2_E,
+    SIZES,
+    allowed_pairs,
+    head_of,
+    is_real,
+    key_range,
+    load_rows,
+    locate,
+    padded,
+    store_rows,
+)
+from .dropout import keep_mask
+
+
+@triton.jit(do_not_specialize=SIZES)
+def attention_forward(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tuple, k_strides: tuple, v_strides: tuple,
+    key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
+    mask_image: int, mask_head: int, mask_query: int,
+    dropout_keys: tl.tensor, threshold: int, keep_scale: float, scale: float, heads: int, queries: int, keys: int,
+    Out: tl.tensor, out_strides: tuple, Lse: tl.tensor, splits: int,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program takes BLOCK_Q queries of one head over one split of its keys.
+
+    Out is [splits * B, H, Lq, D] and Lse [splits * B, H, padded Lq]; -inf marks a query with no key.
+    """
+    blocks = padded(queries) // BLOCK_Q
+    block, flat_head, image, head = locate(blocks, heads)
+    split, flat_heads = tl.program_id(1), tl.num_programs(0) // blocks
+    query = block * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    live = is_real(query_mask, image, query, queries)
+    bounds = key_range(key_mask, pair_mask, image, keys, live, split, splits, BLOCK_K)
+
+    q = load_rows(head_of(Q, q_strides, image, head), block * BLOCK_Q, queries, BLOCK_Q, SIZE, WIDTH)
+    k_rows, v_rows = head_of(K, k_strides, image, head), head_of(V, v_strides, image, head)
+    if pair_mask is not None:
+        pair_mask += image * mask_image + head * mask_head
+    if dropout_keys is not None:
+        dropout_keys += flat_head * (padded(queries) + padded(keys))
+        query_keys = tl.load(dropout_keys + query)
+
+    scale *= LOG2_E
+    highest = tl.full([BLOCK_Q], -float("inf"), tl.float32)
+    total = tl.zeros([BLOCK_Q], tl.float32)
+    weighted = tl.zeros([BLOCK_Q, WIDTH], tl.float32)
+    for masked in tl.static_range(pair_mask is not None, 2):
+        for first in range(bounds[masked], bounds[masked + 1], BLOCK_K):
+            key = tl.multiple_of(first, BLOCK_K) + tl.arange(0, BLOCK_K)
+            k = load_rows(k_rows, first, keys, BLOCK_K, SIZE, WIDTH)
+            scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+            if masked:
+                visible = is_real(key_mask, image, key, keys)[None, :]
+                if pair_mask is not None:
+                    visible = visible & allowed_pairs(
+                        pair_mask, mask_query, query[:, None], key[None, :], queries, keys
+                    )
+                scores = tl.where(visible, scores, -float("inf"))
+            new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
+            shift = tl.where(new_highest == -float("inf"), 0.0, new_highest)
+            weights = tl.exp2(scores * scale - shift[:, None])
+            decay = tl.exp2(highest - shift)
+            total = total * decay + tl.sum(weights, 1)
+            highest = new_highest
+            if dropout_keys is not None:
+                key_keys = tl.load(dropout_keys + padded(queries) + key)
+                weights = tl.where(keep_mask(query_keys, key_keys, threshold), weights, 0.0)
+            v = load_rows(v_rows, first, keys, BLOCK_K, SIZE, WIDTH)
+            weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision=PRECISION)
+
+    live = live & (total != 0)
+    total = tl.where(live, total, 1.0)
+    out = tl.where(live[:, None], weighted * (keep_scale / total)[:, None], 0.0)
+    out_rows = head_of(Out, out_strides, split * (flat_heads // heads) + image, head)
+    store_rows(out_rows, block * BLOCK_Q, queries, out, SIZE)
+    lse = tl.where(live, highest + tl.log2(total), -float("inf"))
+    tl.store(Lse + (split * flat_heads + flat_head) * padded(queries) + query, lse)
+
+
+@triton.jit(do_not_specialize=["heads", "queries", "splits"])
+def attention_merge(
+    Parts: tl.tensor, part_strides: tuple, PartLse: tl.tensor, Out: tl.tensor, out_strides: tuple, Lse: tl.tensor,
+    heads: int, queries: int, splits: int, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds up the splits of BLOCK_Q queries in a fixed order: by their softmax share, or plainly without PartLse."""
+    blocks = padded(queries) // BLOCK_Q
+    block, flat_head, image, head = locate(blocks, heads)
+    flat_heads = tl.num_programs(0) // blocks
+    position = flat_head * padded(queries) + block * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    if PartLse is not None:
+        highest = tl.full([BLOCK_Q], -float("inf"), tl.float32)
+        for split in range(splits):
+            highest = tl.maximum(highest, tl.load(PartLse + split * flat_heads * padded(queries) + position))
+        shift = tl.where(highest == -float("inf"), 0.0, highest)
+
+    total = tl.zeros([BLOCK_Q], tl.float32)
+    out = tl.zeros([BLOCK_Q, WIDTH], tl.float32)
+    for split in range(splits):
+        part_rows = head_of(Parts, part_strides, split * (flat_heads // heads) + image, head)
+        part = load_rows(part_rows, block * BLOCK_Q, queries, BLOCK_Q, SIZE, WIDTH)
+        if PartLse is not None:
+            share = tl.exp2(tl.load(PartLse + split * flat_heads * padded(queries) + position) - shift)
+            total += share
+            part *= share[:, None]
+        out += part
+
+    if PartLse is not None:
+        total = tl.where(total == 0, 1.0, total)
+        out /= total[:, None]
+        tl.store(Lse + position, highest + tl.log2(total))
+    store_rows(head_of(Out, out_strides, image, head), block * BLOCK_Q, queries, out, SIZE)

@@ -1,0 +1,158 @@
+"""The set loss's passes over the predictions. One program takes BLOCK_Q queries of one group."""
+
+import triton
+import triton.language as tl
+
+from .boxes import giou_gradient, iou_and_giou, l1_distance, load_coords, sign
+from .class_loss import load_logits, sigmoid_loss, softmax_loss, softmax_terms
+
+# What each program adds up, in the order of a row of Sums.
+CLASS, WEIGHT, L1, GIOU_LOSS, MATCHED, RIGHT, OBJECTS, FAULTS = (tl.constexpr(index) for index in range(8))
+SUMS = tl.constexpr(8)
+_SIZES = ["images", "groups", "group_size", "classes", "capacity"]
+
+
+@triton.jit
+def _matched_queries(
+    Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor, QueryOfTarget: tl.tensor,
+    images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, capacity: tl.tensor, object_classes: tl.tensor,
+    BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """This program's problem and rows, and each row's label (-1 for none) and true coordinates.
+
+    Searching the image's few targets for these queries is cheaper than a launch that scatters them.
+    """
+    blocks = tl.cdiv(group_size, BLOCK_Q)
+    problem = (tl.program_id(0) // blocks).to(tl.int64)
+    image = problem // groups % images
+    query = tl.program_id(0) % blocks * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    inside = query < group_size
+    count = tl.minimum(tl.load(Counts + image), capacity).to(tl.int32)
+    target_of_query = tl.full([BLOCK_Q], -1, tl.int32)
+    for first in range(0, count, BLOCK_T):
+        target = first + tl.arange(0, BLOCK_T)[None, :]
+        chosen = tl.load(QueryOfTarget + problem * capacity + target, target < count, -1)
+        target_of_query = tl.maximum(target_of_query, tl.max(tl.where(chosen == query[:, None], target, -1), 1))
+    matched = inside & (target_of_query >= 0)
+    index = image * capacity + target_of_query
+    label = tl.minimum(tl.maximum(tl.load(Labels + index, matched, 0), 0), object_classes - 1).to(tl.int32)
+    truth = load_coords(TargetCoords + index * 4, matched)
+    return problem, problem * group_size + query, inside, tl.where(matched, label, -1), truth
+
+
+@triton.jit
+def _is_not_finite(values: tl.tensor) -> tl.tensor:
+    return ~(tl.abs(values) < float("inf"))
+
+
+@triton.jit
+def _put(sums: tl.tensor, INDEX: tl.constexpr, values: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    return tl.where(tl.arange(0, SUMS)[None, :] == INDEX, tl.where(counted, values, 0.0)[:, None], sums)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def set_loss_forward(
+    Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
+    QueryOfTarget: tl.tensor, ClassWeight: tl.tensor,
+    images: int, groups: int, group_size: int, classes: int, capacity: int, alpha: float, gamma: float,
+    Status: tl.tensor, Sums: tl.tensor,
+    KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes one row of Sums per program. ClassWeight is given for the softmax losses alone."""
+    object_classes = classes - (ClassWeight is not None)
+    problem, row, inside, label, truth = _matched_queries(
+        Labels,
+        TargetCoords,
+        Counts,
+        QueryOfTarget,
+        images,
+        groups,
+        group_size,
+        capacity,
+        object_classes,
+        BLOCK_Q,
+        BLOCK_T,
+    )
+    matched, ones = label >= 0, tl.full([BLOCK_Q], 1.0, tl.float32)
+    source = load_coords(Coords + row * 4, inside)
+    distance = l1_distance(source, truth)
+    sums = _put(tl.zeros([BLOCK_Q, SUMS], tl.float32), L1, distance, matched)
+    iou = ones
+    if GIOU:
+        iou, giou = iou_and_giou(source, truth)
+        sums = _put(sums, GIOU_LOSS, 1 - giou, matched)
+
+    rows = Logits + row * classes
+    faults = _is_not_finite(distance).to(tl.float32)
+    best = tl.full([BLOCK_Q], -float("inf"), tl.float32)
+    loss = tl.zeros([BLOCK_Q], tl.float32)
+    for first in range(0, classes, BLOCK_C):
+        logits, column, exists = load_logits(rows, inside, first, classes, BLOCK_C)
+        faults += tl.sum(_is_not_finite(logits).to(tl.float32), 1)
+        best = tl.maximum(best, tl.max(tl.where(column < object_classes, logits, -float("inf")), 1))
+        if ClassWeight is None:
+            losses = sigmoid_loss(logits, column == label[:, None], iou[:, None], alpha, gamma, KIND)[0]
+            loss += tl.sum(tl.where(exists, losses, 0.0), 1)
+
+    own_class = tl.where(matched, label, classes - 1)
+    own_logit = tl.load(rows + own_class, inside, 0.0).to(tl.float32)
+    if ClassWeight is None:
+        highest, is_object = best, best > 0
+    else:
+        highest, total = softmax_terms(rows, inside, classes, BLOCK_C)
+        weight = tl.load(ClassWeight + own_class)
+        loss = weight * softmax_loss(highest - own_logit + tl.log(total), gamma, KIND)[0]
+        sums = _put(sums, WEIGHT, weight if KIND == "cross_entropy" else ones, inside)
+        is_object = best >= highest
+    if Status is not None:
+        faults += (tl.load(Status + problem) != 0).to(tl.float32)
+
+    sums = _put(sums, CLASS, loss, inside)
+    sums = _put(sums, MATCHED, ones, matched)
+    sums = _put(sums, RIGHT, ones, matched & (own_logit >= highest))
+    sums = _put(sums, OBJECTS, ones, inside & is_object)
+    sums = _put(sums, FAULTS, faults, inside)
+    tl.store(Sums + tl.program_id(0) * SUMS + tl.arange(0, SUMS), tl.sum(sums, 0))
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "layers"])
+def set_loss_backward(
+    Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
+    QueryOfTarget: tl.tensor, ClassWeight: tl.tensor,
+    images: int, groups: int, group_size: int, classes: int, capacity: int, alpha: float, gamma: float,
+    GradTerms: tl.tensor, Scales: tl.tensor, GradLogits: tl.tensor, GradCoords: tl.tensor, layers: int,
+    KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    """Scales [2, L] holds the class and box normalisers' reciprocals. They are NaN for a faulty layer."""
+    problem, row, inside, label, truth = _matched_queries(
+        Labels, TargetCoords, Counts, QueryOfTarget, images, groups, group_size, capacity,
+        classes - (ClassWeight is not None), BLOCK_Q, BLOCK_T,
+    )  # fmt: skip
+    layer = problem // groups // images
+    matched = label >= 0
+    source = load_coords(Coords + row * 4, inside)
+    by_l1, by_giou = tl.load(GradTerms + layers + layer), tl.load(GradTerms + 2 * layers + layer)
+    iou = tl.full([BLOCK_Q], 1.0, tl.float32)
+    if GIOU:
+        iou, giou_slopes = iou_and_giou(source, truth)[0], giou_gradient(source, truth)
+    for axis in tl.static_range(4):
+        slope = by_l1 * sign(source[axis] - truth[axis])
+        if GIOU:
+            slope -= by_giou * giou_slopes[axis]
+        tl.store(GradCoords + row * 4 + axis, tl.where(matched, slope, 0.0) * tl.load(Scales + layers + layer), inside)
+
+    rows = Logits + row * classes
+    factor = tl.full([BLOCK_Q], 1.0, tl.float32) * tl.load(GradTerms + layer) * tl.load(Scales + layer)
+    if ClassWeight is not None:
+        label = tl.where(matched, label, classes - 1)
+        highest, total = softmax_terms(rows, inside, classes, BLOCK_C)
+        surprise = highest - tl.load(rows + label, inside, 0.0).to(tl.float32) + tl.log(total)
+        factor *= tl.load(ClassWeight + label) * softmax_loss(surprise, gamma, KIND)[1]
+    for first in range(0, classes, BLOCK_C):
+        logits, column, exists = load_logits(rows, inside, first, classes, BLOCK_C)
+        is_label = column == label[:, None]
+        if ClassWeight is None:
+            slopes = sigmoid_loss(logits, is_label, iou[:, None], alpha, gamma, KIND)[1]
+        else:
+            slopes = tl.exp(logits - highest[:, None]) * (1 / total)[:, None] - is_label.to(tl.float32)
+        tl.store(GradLogits + row[:, None] * classes + column, slopes * factor[:, None], exists)

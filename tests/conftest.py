@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
+torch.backends.cudnn.allow_tf32 = False
+
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def unwritten_is_nan():
+    """torch.empty gives NaN, so that output a kernel leaves unwritten shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if "FASTDETR_TEST_DATA" not in os.environ:
+        pytest.skip("FASTDETR_TEST_DATA does not name the folder of public data and original outputs")
+    return Path(os.environ["FASTDETR_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def coco_weights(test_data):
+    from fastdetr.weights.tensors import locate
+
+    try:
+        return locate("facebook/detr-resnet-50")
+    except OSError as error:
+        pytest.skip(str(error))
