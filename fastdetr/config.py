@@ -38,6 +38,7 @@ class ModelConfig(_FromFlags):
     isolate_padding: bool = True
     # transformers' `auxiliary_loss=True` network: each normalised decoder output feeds the next layer.
     decoder_feeds_norm: bool = False
+    norm_eps: float = 1e-5  # of Faster R-CNN's and RetinaNet's frozen BatchNorm
 
     num_classes: int = 91
     class_names: list[str] | None = None

@@ -17,7 +17,7 @@ _ENTRIES_PER_TILE = 1024
 def _normalised(
     Branch: tl.tensor, Residual: tl.tensor, dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
     eps: tl.tensor, rows: tl.tensor, block: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-) -> tuple:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """A tile's offsets and mask, its normalised sum, 1 / its deviation, and its dropout factor."""
     row, column = block * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     offsets = row[:, None].to(tl.int64) * SIZE + column[None, :]
@@ -35,7 +35,7 @@ def _normalised(
 @triton.jit(do_not_specialize=["threshold", "rows"])
 def add_layer_norm_forward(
     Branch: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, dropout_keys: tl.tensor,
-    threshold: int, keep_scale: float, eps: float, rows: int, Bias: tl.tensor, Out: tl.tensor,
+    threshold: tl.tensor, keep_scale: tl.tensor, eps: tl.tensor, rows: tl.tensor, Bias: tl.tensor, Out: tl.tensor,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     offsets, inside, normalised, _inverse_deviation, _factor = _normalised(
@@ -49,7 +49,7 @@ def add_layer_norm_forward(
 @triton.jit(do_not_specialize=["threshold", "rows"])
 def add_layer_norm_backward(
     Branch: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, dropout_keys: tl.tensor,
-    threshold: int, keep_scale: float, eps: float, rows: int,
+    threshold: tl.tensor, keep_scale: tl.tensor, eps: tl.tensor, rows: tl.tensor,
     GradOut: tl.tensor, GradBranch: tl.tensor, GradResidual: tl.tensor, Parts: tl.tensor,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip

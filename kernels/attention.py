@@ -36,7 +36,7 @@ class Call:
     ) -> None:
         key_mask, query_mask, pair_mask = masks
         q, k, v = _rows(q), _rows(k), _rows(v)
-        self.q, self.keys = q, k.shape[2]
+        self.q, self.keys, self.has_pair_mask = q, k.shape[2], pair_mask is not None
         self.images, self.heads, self.queries, size = q.shape
         pair_strides: tuple[int, ...] = (0, 0, 0)
         if pair_mask is not None:
@@ -81,7 +81,11 @@ class Call:
     def _options(self, kernel: Any) -> dict[str, Any]:
         numbers = "half" if self.q.element_size() == 2 else self.precision
         name = f"{kernel.fn.__name__} {numbers} {max(self.shape['WIDTH'], 32)}"
-        return {**tiling(name, self.q.device), **self.shape, "PRECISION": self.precision}
+        options: dict[str, Any] = {**tiling(name, self.q.device), **self.shape, "PRECISION": self.precision}
+        if self.has_pair_mask:  # its tile needs registers too
+            inner = "BLOCK_Q" if kernel is attention_grad_keys else "BLOCK_K"
+            options[inner] = max(16, options[inner] // 2)
+        return options
 
     def _query_grid(self, lse: Tensor, options: dict[str, Any]) -> tuple[int, int]:
         """With few queries, the keys are split as well, so that every multiprocessor has work."""

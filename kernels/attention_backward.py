@@ -16,24 +16,17 @@ from .attention_tiles import (
     padded,
     store_rows,
 )
-from .dropout import keep_mask
-
-
-@triton.jit
-def _load_lse(pointers: tl.tensor) -> tl.tensor:
-    """+inf for a query with no key, which makes all its weights zero."""
-    lse = tl.load(pointers)
-    return tl.where(lse == -float("inf"), float("inf"), lse)
+from .dropout import drop, keep_mask
 
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_grad_queries(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tuple, k_strides: tuple, v_strides: tuple,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
-    mask_image: int, mask_head: int, mask_query: int,
-    dropout_keys: tl.tensor, threshold: int, keep_scale: float, scale: float, heads: int, queries: int, keys: int,
-    GradOut: tl.tensor, grad_out_strides: tuple, Lse: tl.tensor, Delta: tl.tensor,
-    Out: tl.tensor, out_strides: tuple, GradQ: tl.tensor, grad_q_strides: tuple, splits: int,
+    mask_image: tl.tensor, mask_head: tl.tensor, mask_query: tl.tensor,
+    dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    GradOut: tl.tensor, grad_out_strides: tl.tuple, Lse: tl.tensor, Delta: tl.tensor,
+    Out: tl.tensor, out_strides: tl.tuple, GradQ: tl.tensor, grad_q_strides: tl.tuple, splits: tl.tensor,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_Q queries over one split of the keys. GradQ is [splits * B, H, Lq, D].
@@ -44,7 +37,7 @@ def attention_grad_queries(
     block, flat_head, image, head = locate(blocks, heads)
     split, first_query = tl.program_id(1), block * BLOCK_Q
     query = first_query + tl.arange(0, BLOCK_Q)
-    lse = _load_lse(Lse + flat_head * padded(queries) + query)
+    lse = tl.load(Lse + flat_head * padded(queries) + query)
     bounds = key_range(key_mask, pair_mask, image, keys, lse != float("inf"), split, splits, BLOCK_K)
 
     q = load_rows(head_of(Q, q_strides, image, head), first_query, queries, BLOCK_Q, SIZE, WIDTH)
@@ -88,12 +81,12 @@ def attention_grad_queries(
 
 @triton.jit(do_not_specialize=[name for name in SIZES if name != "splits"])
 def attention_grad_keys(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tuple, k_strides: tuple, v_strides: tuple,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
-    mask_image: int, mask_head: int, mask_query: int,
-    dropout_keys: tl.tensor, threshold: int, keep_scale: float, scale: float, heads: int, queries: int, keys: int,
-    GradOut: tl.tensor, grad_out_strides: tuple, Lse: tl.tensor, Delta: tl.tensor,
-    GradK: tl.tensor, grad_k_strides: tuple, GradV: tl.tensor, grad_v_strides: tuple,
+    mask_image: tl.tensor, mask_head: tl.tensor, mask_query: tl.tensor,
+    dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    GradOut: tl.tensor, grad_out_strides: tl.tuple, Lse: tl.tensor, Delta: tl.tensor,
+    GradK: tl.tensor, grad_k_strides: tl.tuple, GradV: tl.tensor, grad_v_strides: tl.tuple,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_K keys and values over all queries. Its tiles are [key, query]."""
@@ -120,9 +113,7 @@ def attention_grad_keys(
         query = tl.multiple_of(first, BLOCK_Q) + tl.arange(0, BLOCK_Q)
         q = load_rows(q_rows, first, queries, BLOCK_Q, SIZE, WIDTH)
         grad_out = load_rows(grad_out_rows, first, queries, BLOCK_Q, SIZE, WIDTH)
-        exponents = (
-            tl.dot(k, tl.trans(q), input_precision=PRECISION) * (scale * LOG2_E) - _load_lse(Lse + query)[None, :]
-        )
+        exponents = tl.dot(k, tl.trans(q), input_precision=PRECISION) * (scale * LOG2_E) - tl.load(Lse + query)[None, :]
         if pair_mask is not None:
             visible = allowed_pairs(pair_mask, mask_query, query[None, :], key[:, None], queries, keys)
             exponents = tl.where(visible, exponents, -float("inf"))
@@ -131,7 +122,7 @@ def attention_grad_keys(
         grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)
         if dropout_keys is not None:
             keep = keep_mask(key_keys, tl.load(dropout_keys + query), threshold)
-            kept = tl.where(keep, weights, 0.0)
+            kept = drop(weights, keep, keep_scale)
             grad_weights = tl.where(keep, grad_weights, 0.0)
         grad_v = tl.dot(kept.to(q.dtype), grad_out, grad_v, input_precision=PRECISION)
         grad_scores = weights * (grad_weights - tl.load(Delta + query)[None, :])

@@ -15,21 +15,22 @@ from .attention_tiles import (
     padded,
     store_rows,
 )
-from .dropout import keep_mask
+from .dropout import drop, keep_mask
 
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_forward(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tuple, k_strides: tuple, v_strides: tuple,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
-    mask_image: int, mask_head: int, mask_query: int,
-    dropout_keys: tl.tensor, threshold: int, keep_scale: float, scale: float, heads: int, queries: int, keys: int,
-    Out: tl.tensor, out_strides: tuple, Lse: tl.tensor, splits: int,
+    mask_image: tl.tensor, mask_head: tl.tensor, mask_query: tl.tensor,
+    dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor, splits: tl.tensor,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_Q queries of one head over one split of its keys.
 
-    Out is [splits * B, H, Lq, D] and Lse [splits * B, H, padded Lq]; -inf marks a query with no key.
+    Out is [splits * B, H, Lq, D] and Lse [splits * B, H, padded Lq]; it is +inf for a query with no key,
+    which makes all that query's weights zero in the backward pass.
     """
     blocks = padded(queries) // BLOCK_Q
     block, flat_head, image, head = locate(blocks, heads)
@@ -70,7 +71,7 @@ def attention_forward(
             highest = new_highest
             if dropout_keys is not None:
                 key_keys = tl.load(dropout_keys + padded(queries) + key)
-                weights = tl.where(keep_mask(query_keys, key_keys, threshold), weights, 0.0)
+                weights = drop(weights, keep_mask(query_keys, key_keys, threshold), keep_scale)
             v = load_rows(v_rows, first, keys, BLOCK_K, SIZE, WIDTH)
             weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision=PRECISION)
 
@@ -79,14 +80,20 @@ def attention_forward(
     out = tl.where(live[:, None], weighted * (keep_scale / total)[:, None], 0.0)
     out_rows = head_of(Out, out_strides, split * (flat_heads // heads) + image, head)
     store_rows(out_rows, block * BLOCK_Q, queries, out, SIZE)
-    lse = tl.where(live, highest + tl.log2(total), -float("inf"))
+    lse = tl.where(live, highest + tl.log2(total), float("inf"))
     tl.store(Lse + (split * flat_heads + flat_head) * padded(queries) + query, lse)
+
+
+@triton.jit
+def _load_part_lse(pointers: tl.tensor) -> tl.tensor:
+    lse = tl.load(pointers)
+    return tl.where(lse == float("inf"), -float("inf"), lse)
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "splits"])
 def attention_merge(
-    Parts: tl.tensor, part_strides: tuple, PartLse: tl.tensor, Out: tl.tensor, out_strides: tuple, Lse: tl.tensor,
-    heads: int, queries: int, splits: int, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr,
+    Parts: tl.tensor, part_strides: tl.tuple, PartLse: tl.tensor, Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor,
+    heads: tl.tensor, queries: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds up the splits of BLOCK_Q queries in a fixed order: by their softmax share, or plainly without PartLse."""
     blocks = padded(queries) // BLOCK_Q
@@ -96,7 +103,7 @@ def attention_merge(
     if PartLse is not None:
         highest = tl.full([BLOCK_Q], -float("inf"), tl.float32)
         for split in range(splits):
-            highest = tl.maximum(highest, tl.load(PartLse + split * flat_heads * padded(queries) + position))
+            highest = tl.maximum(highest, _load_part_lse(PartLse + split * flat_heads * padded(queries) + position))
         shift = tl.where(highest == -float("inf"), 0.0, highest)
 
     total = tl.zeros([BLOCK_Q], tl.float32)
@@ -105,13 +112,12 @@ def attention_merge(
         part_rows = head_of(Parts, part_strides, split * (flat_heads // heads) + image, head)
         part = load_rows(part_rows, block * BLOCK_Q, queries, BLOCK_Q, SIZE, WIDTH)
         if PartLse is not None:
-            share = tl.exp2(tl.load(PartLse + split * flat_heads * padded(queries) + position) - shift)
+            share = tl.exp2(_load_part_lse(PartLse + split * flat_heads * padded(queries) + position) - shift)
             total += share
             part *= share[:, None]
         out += part
 
     if PartLse is not None:
-        total = tl.where(total == 0, 1.0, total)
-        out /= total[:, None]
-        tl.store(Lse + position, highest + tl.log2(total))
+        out /= tl.where(total == 0, 1.0, total)[:, None]
+        tl.store(Lse + position, tl.where(total == 0, float("inf"), highest + tl.log2(total)))
     store_rows(head_of(Out, out_strides, image, head), block * BLOCK_Q, queries, out, SIZE)

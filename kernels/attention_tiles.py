@@ -15,22 +15,22 @@ def padded(length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(blocks: tl.tensor, heads: tl.tensor) -> tuple:
+def locate(blocks: tl.tensor, heads: tl.tensor) -> tl.tuple:
     """This program's block within its head, its head's flat index, its image and its head."""
     flat_head = (tl.program_id(0) // blocks).to(tl.int64)
     return tl.program_id(0) % blocks, flat_head, flat_head // heads, flat_head % heads
 
 
 @triton.jit
-def head_of(tensor: tl.tensor, strides: tuple, image: tl.tensor, head: tl.tensor) -> tuple:
+def head_of(tensor: tl.tensor, strides: tl.tuple, image: tl.tensor, head: tl.tensor) -> tl.tuple:
     """Where one head's [L, D] matrix starts, and its row stride."""
     return tensor + image * strides[0] + head * strides[1], strides[2]
 
 
 @triton.jit
 def _tile(
-    matrix: tuple, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple:
+    matrix: tl.tuple, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
     rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     pointers = matrix[0] + tl.cast(first, tl.int64) * matrix[1] + (rows[:, None] * matrix[1] + columns[None, :])
     inside = (first + rows < length)[:, None]
@@ -41,14 +41,14 @@ def _tile(
 
 @triton.jit
 def load_rows(
-    matrix: tuple, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    matrix: tl.tuple, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     pointers, inside = _tile(matrix, first, length, ROWS, SIZE, WIDTH)
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def store_rows(matrix: tuple, first: tl.tensor, length: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> None:
+def store_rows(matrix: tl.tuple, first: tl.tensor, length: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> None:
     pointers, inside = _tile(matrix, first, length, values.shape[0], SIZE, values.shape[1])
     tl.store(pointers, values, inside)
 
@@ -62,7 +62,7 @@ def is_real(padding_mask: tl.tensor, image: tl.tensor, tokens: tl.tensor, length
 
 
 @triton.jit
-def extent(padding_mask: tl.tensor, image: tl.tensor, length: tl.tensor) -> tuple:
+def extent(padding_mask: tl.tensor, image: tl.tensor, length: tl.tensor) -> tl.tuple:
     """The number of tokens before the first padding, and up to the last real one."""
     clean, end = length, length
     if padding_mask is not None:
@@ -85,7 +85,7 @@ def key_range(
     split: tl.tensor,
     splits: tl.tensor,
     BLOCK: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """This split's keys as (start, middle, stop). Only those from `middle` on need masking."""
     clean, end = extent(key_mask, image, keys)
     end = tl.where(tl.max(live_queries.to(tl.int32)) > 0, end, 0)

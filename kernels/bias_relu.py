@@ -15,7 +15,7 @@ _ROWS, _COLUMNS = 32, 64
 @triton.jit(do_not_specialize=["threshold", "rows"])
 def bias_relu_kernel(
     Values: tl.tensor, Bias: tl.tensor, Residual: tl.tensor, KeptRows: tl.tensor, Out: tl.tensor,
-    dropout_keys: tl.tensor, threshold: int, keep_scale: float, rows: int, columns: int,
+    dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """dropout(relu(values + bias + residual)) on a [rows, columns] matrix, zero outside the kept rows."""

@@ -7,7 +7,7 @@ EMPTY_AREA = tl.constexpr(1e-18)  # as in fastdetr/boxes.py
 
 
 @triton.jit
-def load_coords(pointers: tl.tensor, inside: tl.tensor) -> tuple:
+def load_coords(pointers: tl.tensor, inside: tl.tensor) -> tl.tuple:
     return (
         tl.load(pointers, inside, 0.0).to(tl.float32),
         tl.load(pointers + 1, inside, 0.0).to(tl.float32),
@@ -17,7 +17,7 @@ def load_coords(pointers: tl.tensor, inside: tl.tensor) -> tuple:
 
 
 @triton.jit
-def l1_distance(a: tuple, b: tuple) -> tl.tensor:
+def l1_distance(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     return tl.abs(a[0] - b[0]) + tl.abs(a[1] - b[1]) + tl.abs(a[2] - b[2]) + tl.abs(a[3] - b[3])
 
 
@@ -27,7 +27,7 @@ def sign(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _along(a: tuple, b: tuple, AXIS: tl.constexpr) -> tuple:
+def _along(a: tl.tuple, b: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
     """On one axis: the signed overlap, the hull, both sizes, and how far a's two ends lie past b's."""
     a_low, a_high = a[AXIS] - 0.5 * a[AXIS + 2], a[AXIS] + 0.5 * a[AXIS + 2]
     b_low, b_high = b[AXIS] - 0.5 * b[AXIS + 2], b[AXIS] + 0.5 * b[AXIS + 2]
@@ -37,7 +37,7 @@ def _along(a: tuple, b: tuple, AXIS: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _areas(x: tuple, y: tuple) -> tuple:
+def _areas(x: tl.tuple, y: tl.tuple) -> tl.tuple:
     shared = tl.maximum(x[0], 0.0) * tl.maximum(y[0], 0.0)
     return shared, x[2] * y[2] + x[3] * y[3] - shared, x[1] * y[1]
 
@@ -48,14 +48,16 @@ def _inverse(area: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def iou_and_giou(a: tuple, b: tuple) -> tuple:
+def iou_and_giou(a: tl.tuple, b: tl.tuple) -> tl.tuple:
     shared, union, hull = _areas(_along(a, b, 0), _along(a, b, 1))
     iou = shared * _inverse(union)
     return iou, iou - (hull - union) * _inverse(hull)
 
 
 @triton.jit
-def _axis_gradient(own: tuple, other: tuple, by_shared: tl.tensor, by_union: tl.tensor, by_hull: tl.tensor) -> tuple:
+def _axis_gradient(
+    own: tl.tuple, other: tl.tuple, by_shared: tl.tensor, by_union: tl.tensor, by_hull: tl.tensor
+) -> tl.tuple:
     """By a's centre and size on one axis. An end that ties with b's takes half of each, as in PyTorch."""
     by_overlap = tl.where(own[0] >= 0, by_shared * tl.maximum(other[0], 0.0), 0.0)
     by_span = by_hull * other[1]
@@ -66,7 +68,7 @@ def _axis_gradient(own: tuple, other: tuple, by_shared: tl.tensor, by_union: tl.
 
 
 @triton.jit
-def giou_gradient(a: tuple, b: tuple) -> tuple:
+def giou_gradient(a: tl.tuple, b: tl.tuple) -> tl.tuple:
     """Of GIoU by the four coordinates of `a`."""
     x, y = _along(a, b, 0), _along(a, b, 1)
     shared, union, hull = _areas(x, y)

@@ -7,7 +7,7 @@ import triton.language as tl
 @triton.jit
 def load_logits(
     rows: tl.tensor, inside: tl.tensor, first: tl.tensor, classes: tl.tensor, BLOCK_C: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """A [row, class] tile in fp32 with zeros outside, its class indices, and which entries exist."""
     column = first + tl.arange(0, BLOCK_C)[None, :]
     exists = inside[:, None] & (column < classes)
@@ -15,7 +15,7 @@ def load_logits(
 
 
 @triton.jit
-def softmax_terms(rows: tl.tensor, inside: tl.tensor, classes: tl.tensor, BLOCK_C: tl.constexpr) -> tuple:
+def softmax_terms(rows: tl.tensor, inside: tl.tensor, classes: tl.tensor, BLOCK_C: tl.constexpr) -> tl.tuple:
     """Each row's highest logit and its sum of exp(logit - highest), apart so that neither rounds the other."""
     highest = tl.full(rows.shape, -3e38, tl.float32)
     total = tl.zeros(rows.shape, tl.float32)
@@ -35,7 +35,7 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_loss(surprise: tl.tensor, gamma: tl.tensor, KIND: tl.constexpr) -> tuple:
+def softmax_loss(surprise: tl.tensor, gamma: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
     """`surprise` is -log p of the right class, and the derivative is by it."""
     loss, slope = surprise, tl.full(surprise.shape, 1.0, tl.float32)
     if KIND == "softmax_focal":
@@ -48,7 +48,7 @@ def softmax_loss(surprise: tl.tensor, gamma: tl.tensor, KIND: tl.constexpr) -> t
 @triton.jit
 def sigmoid_loss(
     logits: tl.tensor, is_label: tl.tensor, iou: tl.tensor, alpha: tl.tensor, gamma: tl.tensor, KIND: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     tail = tl.exp(-tl.abs(logits))
     log_tail, larger = tl.log(1 + tail), 1 / (1 + tail)
     if KIND == "focal":

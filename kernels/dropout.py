@@ -19,3 +19,10 @@ def tile_keep_mask(
     return keep_mask(
         tl.load(keys + columns + row, row < rows, 0), tl.load(keys + column, column < columns, 0), threshold
     )
+
+
+@triton.jit
+def drop(values: tl.tensor, keep: tl.tensor, any_finite: tl.tensor) -> tl.tensor:
+    """For values about to be cast to 16 bits. With a constant zero the compiler selects after the
+    cast, and spends two more instructions per pair on unpacking and packing."""
+    return tl.where(keep, values, any_finite * 0.0)

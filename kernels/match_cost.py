@@ -13,8 +13,8 @@ from .tiling import tiling
 @triton.jit(do_not_specialize=["images", "queries", "classes", "capacity"])
 def match_cost_kernel(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
-    Cost: tl.tensor, images: int, queries: int, classes: int, capacity: int,
-    cost_class: float, cost_l1: float, cost_giou: float, alpha: float, gamma: float,
+    Cost: tl.tensor, images: tl.tensor, queries: tl.tensor, classes: tl.tensor, capacity: tl.tensor,
+    cost_class: tl.tensor, cost_l1: tl.tensor, cost_giou: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
     FOCAL: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_Q queries of one layer and image over that image's real targets.

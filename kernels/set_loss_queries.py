@@ -17,7 +17,7 @@ def _matched_queries(
     Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor, QueryOfTarget: tl.tensor,
     images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, capacity: tl.tensor, object_classes: tl.tensor,
     BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr,
-) -> tuple:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """This program's problem and rows, and each row's label (-1 for none) and true coordinates.
 
     Searching the image's few targets for these queries is cheaper than a launch that scatters them.
@@ -54,7 +54,7 @@ def _put(sums: tl.tensor, INDEX: tl.constexpr, values: tl.tensor, counted: tl.te
 def set_loss_forward(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
     QueryOfTarget: tl.tensor, ClassWeight: tl.tensor,
-    images: int, groups: int, group_size: int, classes: int, capacity: int, alpha: float, gamma: float,
+    images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor, capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
     Status: tl.tensor, Sums: tl.tensor,
     KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -119,8 +119,8 @@ def set_loss_forward(
 def set_loss_backward(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
     QueryOfTarget: tl.tensor, ClassWeight: tl.tensor,
-    images: int, groups: int, group_size: int, classes: int, capacity: int, alpha: float, gamma: float,
-    GradTerms: tl.tensor, Scales: tl.tensor, GradLogits: tl.tensor, GradCoords: tl.tensor, layers: int,
+    images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor, capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
+    GradTerms: tl.tensor, Scales: tl.tensor, GradLogits: tl.tensor, GradCoords: tl.tensor, layers: tl.tensor,
     KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scales [2, L] holds the class and box normalisers' reciprocals. They are NaN for a faulty layer."""

@@ -11,6 +11,10 @@ _CLASSES = {
     "detr": "detr.DETR",
     "letr_coarse": "letr.CoarseLETR",
     "letr_fine": "letr.FineLETR",
+    "faster_rcnn": "baselines.FasterRCNN",
+    "retinanet": "baselines.RetinaNet",
+    "fast_rcnn": "baselines.FastRCNN",
+    "rcnn": "baselines.RCNN",
 }
 
 

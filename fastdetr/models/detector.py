@@ -18,6 +18,7 @@ class Detector(nn.Module):
     config: ModelConfig
     # True if `infer` and `losses` need only a batch's tensors and never wait for the device.
     replayable = False
+    ignores_padding = False
     needs_proposals = False
     # The modules whose rows are classes, by name; and whether "no object" is their first or last class.
     class_heads: tuple[str, ...] = ()
@@ -40,6 +41,10 @@ class Detector(nn.Module):
     def resnet(self) -> nn.Module:
         """The part that takes ImageNet weights under torchvision's keys."""
         raise NotImplementedError
+
+    def by_class(self, rows: Tensor, classes: int) -> Tensor:
+        """A view of a class head's weight or bias with one entry per class, background included."""
+        return rows.unflatten(0, (classes, -1))
 
     def pinned_to_fp32(self) -> list[nn.Module]:
         return []

@@ -36,9 +36,12 @@ class SetPredictor(Detector):
     backbone: Any
 
     @property
+    def ignores_padding(self) -> bool:  # type: ignore[override]
+        return self.config.isolate_padding and self.config.backbone != "custom"
+
+    @property
     def replayable(self) -> bool:  # type: ignore[override]
-        # A graph's buckets add padding, which only the isolated ResNet ignores.
-        return self.config.isolate_padding and self.config.backbone != "custom" and not self.config.masks
+        return self.ignores_padding and not self.config.masks  # a graph's buckets add padding
 
     def coords_head(self) -> Any:
         return self.bbox_embed if self.key == "boxes" else self.lines_embed

@@ -25,7 +25,11 @@ def write_tensors(path: Path, state: Mapping[str, Tensor]) -> None:
 
 def write(folder: str | os.PathLike[str], config: ModelConfig, state: Mapping[str, Tensor]) -> None:
     write_tensors(Path(folder, WEIGHTS), state)
-    write_json(Path(folder, CONFIG), {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)})
+    write_json(Path(folder, CONFIG), stored_config(config))
+
+
+def stored_config(config: ModelConfig) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
 
 
 def read_config(stored: Mapping[str, Any]) -> ModelConfig:

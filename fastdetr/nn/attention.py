@@ -28,7 +28,7 @@ class LazyWeights(tuple):
 
 class MultiheadAttention(nn.MultiheadAttention):
     """nn.MultiheadAttention on ops.attention. PyTorch's own code takes what that cannot, and any
-    call that a hook is watching."""
+    call whose weights a hook may read."""
 
     def forward(
         self,
@@ -42,7 +42,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         additive = any([mask is not None and mask.dtype != torch.bool for mask in (key_padding_mask, attn_mask)])
-        if additive or is_causal or query.dim() != 3 or not self.is_plain() or has_hooks(self):
+        if additive or is_causal or query.dim() != 3 or not self.is_plain() or (need_weights and has_hooks(self)):
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )

@@ -48,7 +48,7 @@ class Stage(nn.Sequential, Checkpointable):
 class ResNet(nn.Module):
     """Gives the maps of layer1 to layer4. The stem and layer1 never train."""
 
-    def __init__(self, name: str, dilation: bool) -> None:
+    def __init__(self, name: str, dilation: bool, stages: int = 4) -> None:
         super().__init__()
         if name not in RESNETS:
             raise ValueError(f"backbone must be one of {', '.join(RESNETS)}, got {name!r}")
@@ -57,7 +57,8 @@ class ResNet(nn.Module):
         dilated = [False, False, dilation]
         source = torchvision.models.get_model(name, norm_layer=FrozenBatchNorm2d, replace_stride_with_dilation=dilated)
         self.conv1, self.bn1, self.maxpool = source.conv1, source.bn1, source.maxpool
-        for stage in STAGES:
+        self.stage_names = STAGES[:stages]
+        for stage in self.stage_names:
             self.add_module(stage, Stage(*[Block(block) for block in getattr(source, stage)]))
         self.channels = [stage[-1].units()[-1].conv.out_channels for stage in self.stages()]
         self.strides = [4, 8, 16, 16 if dilation else 32]
@@ -66,7 +67,7 @@ class ResNet(nn.Module):
         self._fixed_foldings: Foldings | None = None
 
     def stages(self) -> list[Any]:
-        return [getattr(self, name) for name in STAGES]
+        return [getattr(self, name) for name in self.stage_names]
 
     def fold(self) -> Foldings:
         if self._fixed_foldings is not None:

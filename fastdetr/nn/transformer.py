@@ -3,7 +3,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdetr.backends import use_kernel
 from fastdetr.config import ModelConfig
 from fastdetr.nn.attention import MultiheadAttention
 from fastdetr.nn.linear import linear
@@ -77,7 +76,7 @@ class Transformer(nn.Module):
         tokens, positions = [grid.permute(2, 3, 0, 1).flatten(0, 1).expand(-1, batch, -1) for grid in (src, pos_embed)]
         padding = None if mask is None else mask.flatten(1)
         place = None
-        if padding is not None and self._packs_tokens(src.device):
+        if padding is not None and self._packs_tokens():
             place = _packed_places(padding)
             padding = torch.empty_like(padding).scatter_(1, place, padding)
             place = place.T[..., None].expand(-1, -1, channels)
@@ -91,10 +90,9 @@ class Transformer(nn.Module):
             memory = memory.gather(0, place)
         return outputs.transpose(1, 2), memory.unflatten(0, (height, width)).permute(2, 3, 0, 1)
 
-    def _packs_tokens(self, device: torch.device) -> bool:
+    def _packs_tokens(self) -> bool:
         """The kernel skips trailing padding. Hooks, though, expect tokens in the image's order."""
-        watched = any([has_hooks(module) for module in self.modules() if module is not self])
-        return not watched and use_kernel("attention", device)
+        return not any([has_hooks(module) for module in self.modules() if module is not self])
 
 
 def _packed_places(padding: Tensor) -> Tensor:

@@ -29,6 +29,12 @@ class Projected(NamedTuple):
     values: Tensor
 
 
+def _call(attention: nn.Module, queries: Tensor, memory: Memory) -> Tensor:
+    """Through the module itself, for a replaced or hooked one. Only a forward hook can see its weights."""
+    watched = bool(attention._forward_hooks)
+    return attention(queries, memory.keys, memory.values, key_padding_mask=memory.padding, need_weights=watched)[0]
+
+
 class _Layer(nn.Module):
     self_attn: MultiheadAttention
     pre_norm: bool
@@ -52,7 +58,7 @@ class _Layer(nn.Module):
     def _self_attention(self, tokens: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
         placed = tokens + positions
         if not is_stock(self.self_attn, MultiheadAttention):
-            return self.self_attn(placed, placed, tokens, key_padding_mask=padding)[0]
+            return _call(self.self_attn, placed, Memory(placed, tokens, padding))
         projected = self.self_attn.project(placed, placed, tokens)
         return self.self_attn.attend(*projected, key_padding_mask=padding, query_padding_mask=padding)
 
@@ -93,7 +99,7 @@ class DecoderLayer(_Layer):
         def cross_attention(queries: Tensor) -> Tensor:
             placed = queries + positions
             if projected is None:
-                return self.multihead_attn(placed, memory.keys, memory.values, key_padding_mask=memory.padding)[0]
+                return _call(self.multihead_attn, placed, memory)
             q = linear(placed, projected.query_weight, projected.query_bias)
             return self.multihead_attn.attend(q, projected.keys, projected.values, key_padding_mask=memory.padding)
 

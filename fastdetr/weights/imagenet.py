@@ -22,5 +22,7 @@ def load_backbone(model: Detector, source: str | os.PathLike[str] | None = None)
         source = f"timm/{name}.a1_in1k"
         logger.warning(f"{error}; taking the ImageNet weights {source} from the Hub instead (see backbone_weights)")
         path = locate(source)
-    state = {key: tensor for key, tensor in state_of(read_file(path)).items() if not key.startswith("fc.")}
+    parts = dict(model.resnet().named_children())
+    unused = tuple(f"{part}." for part in ("fc", "layer4") if part not in parts)
+    state = {key: tensor for key, tensor in state_of(read_file(path)).items() if not key.startswith(unused)}
     load_exactly(model.resnet(), state, source or path)

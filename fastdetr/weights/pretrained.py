@@ -1,3 +1,4 @@
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from fastdetr.config import ModelConfig
 from fastdetr.files import read_json
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
-from fastdetr.weights import original, transformers_format
+from fastdetr.weights import original, torchvision_format, transformers_format
 from fastdetr.weights.tensors import State, load_exactly, locate, read_file, state_of
 from fastdetr.weights.transfer import transfer
 
@@ -34,16 +35,21 @@ def from_pretrained(source: str | os.PathLike[str], **overrides: Any) -> Detecto
         raise ValueError(
             f"backbone=module is needed for a model saved with a custom backbone, and only then; {source} has {stored.backbone}"
         )
-    wanted = stored.changed(**overrides)
-    free = {name: getattr(wanted, name) for name in _FREE_SETTINGS - {"class_ids", "stuff_classes"}}
-    fits = all(value == getattr(stored, name) for name, value in vars(wanted).items() if name not in _FREE_SETTINGS)
     with _SkipRandomInit():
-        model = models.build(wanted if fits else stored.changed(**free), backbone)
+        model = models.build(stored, backbone)
     load_exactly(model, state, source)
-    if not fits:
-        loaded, model = model, models.build(wanted, backbone)
-        transfer(loaded, model)
-    return model.eval()
+    return adapted(model, stored.changed(**overrides), backbone).eval()
+
+
+def adapted(model: Detector, wanted: ModelConfig, backbone: nn.Module | None = None) -> Detector:
+    """The model itself if it is as wanted, and otherwise a new one with the weights that fit."""
+    changed = {name for name, value in vars(wanted).items() if value != getattr(model.config, name)}
+    if not changed:
+        return model
+    with _SkipRandomInit() if changed <= _FREE_SETTINGS else contextlib.nullcontext():
+        result = models.build(wanted, backbone)
+    transfer(model, result)
+    return result
 
 
 def _read(path: Path, overrides: Mapping[str, Any]) -> tuple[ModelConfig, State]:
@@ -51,6 +57,10 @@ def _read(path: Path, overrides: Mapping[str, Any]) -> tuple[ModelConfig, State]
         path = path.parent
     contents = read_file(path)
     state = state_of(contents)
+    if isinstance(contents.get("config"), dict) and "format_version" in contents["config"]:
+        return storage.read_config(contents["config"]), state
+    if path.is_file() and torchvision_format.recognises(state):
+        return torchvision_format.read(state, path), state
     if path.is_file():
         return original.read(state, contents.get("args"), path, overrides)
     if not (path / storage.CONFIG).exists():

@@ -91,15 +91,11 @@ def state_of(contents: Mapping[str, Any]) -> State:
 
 def load_exactly(module: torch.nn.Module, state: Mapping[str, Tensor], source: object) -> None:
     """load_state_dict, with a one-line error."""
-    expected = module.state_dict()
-    for key, tensor in expected.items():
-        if key not in state:
-            raise ValueError(
-                f"{source} lacks {key}, and {len(expected.keys() - state.keys()) - 1} more that the model needs"
-            )
-        if state[key].shape != tensor.shape:
+    for key, tensor in module.state_dict().items():
+        if key in state and state[key].shape != tensor.shape:
             raise ValueError(f"{key} is {tuple(state[key].shape)} in {source}, but {tuple(tensor.shape)} in the model")
-    extra = [key for key in state if key not in expected]
+    missing, extra = module.load_state_dict(state, strict=False)
+    if missing:
+        raise ValueError(f"{source} lacks {len(missing)} tensors that the model needs, such as {missing[0]}")
     if extra:
         raise ValueError(f"{source} has {len(extra)} tensors that the model has no place for, such as {extra[0]}")
-    module.load_state_dict(state)

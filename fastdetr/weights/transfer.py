@@ -48,7 +48,8 @@ def transfer(source: Detector, model: Detector) -> None:
         elif to_lines and (is_class_head or "query_embed" in key):
             continue
         elif is_class_head:
-            _copy_class_rows(known, tensor, old, new, kept, model.background_first)
+            rows = model.by_class(known, old.num_classes + 1), model.by_class(tensor, new.num_classes + 1)
+            _copy_class_rows(*rows, kept, model.background_first)
         elif "query_embed" in key and known.shape[1] == tensor.shape[1]:
             tensor[: len(known)] = known[: len(tensor)]
         elif known.shape == tensor.shape:
@@ -58,10 +59,7 @@ def transfer(source: Detector, model: Detector) -> None:
     _report(old, new, kept)
 
 
-def _copy_class_rows(
-    known: Tensor, tensor: Tensor, old: ModelConfig, new: ModelConfig, kept: dict[int, int], background_first: bool
-) -> None:
-    old_rows, new_rows = known.unflatten(0, (old.num_classes + 1, -1)), tensor.unflatten(0, (new.num_classes + 1, -1))
+def _copy_class_rows(old_rows: Tensor, new_rows: Tensor, kept: dict[int, int], background_first: bool) -> None:
     background = 0 if background_first else -1
     new_rows[background] = old_rows[background]
     for index, old_index in kept.items():

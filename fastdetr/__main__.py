@@ -1,0 +1,3 @@
+from fastdetr.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,45 @@
+"""The `fastdetr` command. Nothing here imports torch until a command runs."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import tyro
+
+from fastdetr.cli.options import Bench, Doctor, Evaluate, Export, Predict
+from fastdetr.training.config import TrainConfig
+
+_COMMANDS = {
+    "bench": Bench,
+    "doctor": Doctor,
+    "predict": Predict,
+    "evaluate": Evaluate,
+    "train": TrainConfig,
+    "export": Export,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    logger = logging.getLogger("fastdetr")
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    try:
+        options = _parse(arguments)
+        command = next(name for name, kind in _COMMANDS.items() if isinstance(options, kind))
+        with logging_redirect_tqdm([logger]):
+            return importlib.import_module(f"fastdetr.cli.{command}").run(options) or 0
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parse(arguments: Sequence[str] | None) -> object:
+    description = "Fast DETR-style detection."
+    return tyro.extras.subcommand_cli_from_dict(
+        _COMMANDS, prog="fastdetr", description=description, args=arguments, use_underscores=True
+    )

@@ -1,0 +1,10 @@
+import torch.distributed as dist
+
+from fastdetr.training.config import TrainConfig
+from fastdetr.training.trainer import Trainer
+
+
+def run(config: TrainConfig) -> None:
+    Trainer(config).fit()
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()

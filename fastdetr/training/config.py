@@ -1,0 +1,118 @@
+"""The trainer's settings, which are also the flags of `fastdetr train`. No torch here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fastdetr.config import LossConfig
+
+
+@dataclass(kw_only=True)
+class TrainConfig(LossConfig):
+    """Train a detector. Settings left at None follow the model's recipe."""
+
+    data: Path | None = None
+    """A folder of COCO JSON, Pascal VOC or YOLO data, to fine-tune on."""
+    output_dir: Path | None = None
+    """For checkpoints, logs and pictures. The same command continues an unfinished run in it."""
+    model: Literal["detr", "letr", "letr_coarse", "letr_fine", "faster_rcnn", "retinanet", "fast_rcnn", "rcnn"] = "detr"
+    """What to train. letr runs the coarse, fine and focal stages in turn."""
+    weights: str | None = None
+    """To start from: a Hub id, a folder or a file, or "none". By default COCO's, if they fit the model."""
+    backbone_weights: str | None = None
+    """Start from this ImageNet backbone instead: a Hub id or a file, or "none"."""
+    image_size: int | None = None
+    """Evaluation's short side. Training sizes scale with it."""
+    epochs: int | None = None
+    batch_size: int | None = None
+    """Images per GPU and forward pass."""
+    accumulation_steps: int = 1
+    """Forward passes per optimiser step."""
+    train_split: str | None = None
+    val_split: str | None = None
+    """Without a validation split, a tenth of the training images is held out."""
+    augmentation: Literal["full", "flips", "none"] | None = None
+    group_by_size: bool = True
+    """Batch images of similar augmented size, which saves padding."""
+
+    optimizer: Literal["adamw", "sgd"] | None = None
+    lr: float | None = None
+    lr_backbone: float | None = None
+    """0 freezes the backbone."""
+    lr_class_head: float | None = None
+    weight_decay: float | None = None
+    warmup_steps: int | None = None
+    lr_drop: int | None = None
+    """Divide the rate by ten after every so many epochs, instead of decaying it smoothly."""
+    clip_max_norm: float | None = None
+    """0 turns clipping off."""
+    ema: float = 0
+    """Evaluate and save a moving average of the weights with this decay, such as 0.999."""
+    seed: int = 42
+
+    device: str | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto is bf16 on a GPU and fp32 on a CPU."""
+    cuda_graphs: bool = True
+    activation_checkpointing: bool = False
+    """Recompute activations to save memory. It turns CUDA graphs off."""
+    num_workers: int | None = None
+    resume: str | None = None
+    """A run's folder, or a checkpoint of ours or of the original DETR. Settings may differ from that run's."""
+    eval: bool = False
+    """Only evaluate."""
+    eval_every: int = 1
+    """Epochs between evaluations and checkpoints."""
+    log_every: int = 20
+    """Steps between log lines, each of which waits for the GPU."""
+    checkpoint_minutes: float = 15
+    """Also save `last` this often."""
+    tensorboard: bool = False
+
+    backbone: str | None = None
+    dilation: bool = False
+    position_embedding: Literal["sine", "learned"] | None = None
+    enc_layers: int | None = None
+    dec_layers: int | None = None
+    dim_feedforward: int | None = None
+    hidden_dim: int | None = None
+    dropout: float | None = None
+    nheads: int | None = None
+    num_queries: int | None = None
+    """By default they grow to fit the most crowded image."""
+    pre_norm: bool = False
+    aux_loss: bool = True
+    masks: bool = False
+    """Train a mask head. On panoptic data the model is panoptic."""
+    frozen_weights: str | None = None
+    """Train only the mask head, on top of this detector."""
+
+    coco_path: Path | None = None
+    """In place of --data: train as the original main.py does, from an ImageNet backbone."""
+    coco_panoptic_path: Path | None = None
+    dataset_file: Literal["coco", "coco_panoptic"] = "coco"
+    remove_difficult: bool = False
+    """Treat Pascal VOC's difficult objects as crowds."""
+    start_epoch: int = 0
+    world_size: int = 1
+    """As in the original, the launcher's WORLD_SIZE overrides it."""
+    dist_url: str = "env://"
+
+    def __post_init__(self) -> None:
+        for name in ("data", "output_dir", "coco_path", "coco_panoptic_path"):
+            setattr(self, name, Path(getattr(self, name)) if getattr(self, name) else None)
+        for name in ("weights", "backbone_weights", "resume", "frozen_weights"):
+            setattr(self, name, str(getattr(self, name)) if getattr(self, name) else None)
+        lowest = dict.fromkeys(("epochs", "batch_size", "accumulation_steps", "lr_drop", "eval_every", "log_every"), 1)
+        lowest |= dict.fromkeys(
+            ("lr", "lr_backbone", "weight_decay", "warmup_steps", "num_workers", "seed", "start_epoch"), 0
+        )
+        for name, bound in lowest.items():
+            if getattr(self, name) is not None and not getattr(self, name) >= bound:
+                raise ValueError(f"{name} must be at least {bound}, got {getattr(self, name)}")
+        if not 0 <= self.ema < 1:
+            raise ValueError(f"ema must be within [0, 1), got {self.ema}")
+        if self.data and self.coco_path:
+            raise ValueError("give either data, to fine-tune, or coco_path, for the paper's recipe")
+        if self.frozen_weights and not self.masks:
+            raise ValueError("frozen_weights trains only the mask head, so it needs masks")

@@ -1,0 +1,34 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fastdetr import _solver
+
+SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
+def test_every_config_fits_the_card(capability):
+    script = Path(__file__).with_name("compile_kernels.py")
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    report = json.loads(subprocess.check_output([sys.executable, script, str(capability)], env=environment))
+    assert report["recompiled"] == []
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= SHARED_MEMORY_KB[capability] * 1024, kernel
+        # The one kernel that prints keeps printf's arguments on its stack.
+        assert kernel["stack"] <= (32 if kernel["name"] == "set_loss_finish" else 0), kernel
+        if "PRECISION" in kernel["options"]:
+            assert kernel["tensor_cores"] == (kernel["half"] or kernel["options"]["PRECISION"] == "tf32"), kernel
+
+
+def test_the_cuda_solver_is_built_and_spills_nothing():
+    import triton
+
+    assert _solver.has_cuda
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", _solver.__file__], text=True)
+    kernels = [line for line in usage.splitlines() if "REG:" in line]
+    assert kernels and all("STACK:0" in line for line in kernels), usage
