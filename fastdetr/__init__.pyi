@@ -16,9 +16,9 @@ from .training.trainer import Trainer as Trainer
 from .weights.entries import build_model as build_model
 from .weights.entries import detr_resnet50 as detr_resnet50
 from .weights.entries import detr_resnet50_dc5 as detr_resnet50_dc5
+from .weights.entries import detr_resnet50_dc5_panoptic as detr_resnet50_dc5_panoptic
+from .weights.entries import detr_resnet50_panoptic as detr_resnet50_panoptic
 from .weights.entries import detr_resnet101 as detr_resnet101
 from .weights.entries import detr_resnet101_dc5 as detr_resnet101_dc5
-from .weights.entries import detr_resnet50_panoptic as detr_resnet50_panoptic
-from .weights.entries import detr_resnet50_dc5_panoptic as detr_resnet50_dc5_panoptic
 from .weights.entries import detr_resnet101_panoptic as detr_resnet101_panoptic
 from .weights.pretrained import from_pretrained as from_pretrained

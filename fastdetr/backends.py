@@ -2,15 +2,15 @@
 
 import functools
 import importlib
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from fastdetr.log import warn_once
+
 BACKENDS = ("auto", "fused", "reference")
-logger = logging.getLogger("fastdetr")
 
 # One setting for the process rather than per thread: activation checkpointing runs the forward
 # pass again on autograd's threads, and it must take the same path there.
@@ -73,11 +73,6 @@ def _use_kernel(name: str, op: str, device: torch.device, unsupported: str | Non
 
 
 @functools.cache
-def warn_once(message: str) -> None:
-    logger.warning(message)
-
-
-@functools.cache
 def why_no_kernel(op: str, device: torch.device) -> str | None:
     """What keeps this installation from running the op's kernel on the device, if anything."""
     if device.type == "meta":
@@ -117,3 +112,20 @@ def _why_no_triton(device: torch.device) -> str | None:
     except Exception as error:  # it compiles a C helper here, which fails in many ways
         return f"Triton cannot start ({error})"
     return None
+
+
+def describe(op: str, device: torch.device) -> tuple[str, str]:
+    """Which code an op runs on the device under the current backend, and why if it is not the kernel."""
+    solver = op == "linear_assignment"
+    if current_backend() == "reference":
+        return "SciPy" if solver else "PyTorch", "the backend is reference"
+    reason = why_no_kernel(op, device)
+    if solver and (reason is None or why_no_kernel(op, torch.device("cpu")) is None):
+        return "CUDA" if device.type == "cuda" and reason is None else "C++", reason or ""
+    if reason is None and device.type == "cpu":
+        return (
+            ("Triton interpreter", "")
+            if current_backend() == "fused"
+            else ("PyTorch", "Triton's interpreter is slower")
+        )
+    return ("SciPy" if solver else "PyTorch", reason) if reason else ("Triton", "")

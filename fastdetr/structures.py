@@ -66,7 +66,7 @@ def stack_padded(images: Sequence[Tensor], grid: int = 1) -> Tensor:
 
 def enclosing_sizes(mask: Tensor) -> Tensor:
     """[B, 2]: the height and width of the top-left rectangle that holds all that is not padding."""
-    real = (~mask).view(torch.uint8)
+    real = (~mask).to(torch.uint8)
     lines = real.amax(2), real.amax(1)
     return torch.stack([(line * torch.arange(1, line.shape[1] + 1, device=mask.device)).amax(1) for line in lines], 1)
 

@@ -5,7 +5,7 @@ Its "default" table fits every supported card. `benchmarks/tune.py` adds a table
 
 import functools
 import json
-from importlib import resources
+from pathlib import Path
 
 import torch
 
@@ -14,7 +14,7 @@ _INTERPRETER_MULTIPROCESSORS = 8
 
 @functools.cache
 def tables() -> dict[str, dict[str, dict[str, int]]]:
-    return json.loads(resources.files(__package__).joinpath("tilings.json").read_text())
+    return json.loads(Path(__file__).with_name("tilings.json").read_text())
 
 
 @functools.cache

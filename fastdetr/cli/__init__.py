@@ -1,8 +1,6 @@
 """The `fastdetr` command. Nothing here imports torch until a command runs."""
 
 import importlib
-import logging
-import os
 import sys
 from collections.abc import Sequence
 
@@ -22,15 +20,10 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    from tqdm.contrib.logging import logging_redirect_tqdm
-
-    logger = logging.getLogger("fastdetr")
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     try:
         options = _parse(arguments)
         command = next(name for name, kind in _COMMANDS.items() if isinstance(options, kind))
-        with logging_redirect_tqdm([logger]):
-            return importlib.import_module(f"fastdetr.cli.{command}").run(options) or 0
+        return importlib.import_module(f"fastdetr.cli.{command}").run(options) or 0
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
         return 1

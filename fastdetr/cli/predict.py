@@ -8,7 +8,7 @@ from fastdetr.data.masks import encode_masks
 from fastdetr.files import write_json
 from fastdetr.inference.inputs import Inputs
 from fastdetr.inference.predictor import Predictor, Result
-from fastdetr.progress import progress
+from fastdetr.log import progress
 from fastdetr.viz.overlay import attention_sheet, overlay
 
 # Suffixes of their own, so that a picture never replaces an input nor becomes one.

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fastdetr.backends import logger
 from fastdetr.data import coco, voc, yolo
 from fastdetr.data.images import image_size
 from fastdetr.data.layout import Splits, Wanted, role_of
 from fastdetr.data.split import Split, some_names
-from fastdetr.progress import progress
+from fastdetr.log import logger, progress
 
 HELD_OUT_SHARE = 0.1
 _CHECKS_PER_TASK = 256

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastdetr.backends import logger
 from fastdetr.config import ModelConfig
 from fastdetr.data.masks import encode_masks
 from fastdetr.data.split import Classes, Split, some_names
 from fastdetr.evaluation.report import Found, Report, score
 from fastdetr.files import write_json
 from fastdetr.inference.predictor import Predictor
-from fastdetr.progress import progress
+from fastdetr.log import logger, progress
 from fastdetr.weights.transfer import name_key
 
 

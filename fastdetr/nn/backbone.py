@@ -14,6 +14,8 @@ from fastdetr.nn.resnet import ResNet
 from fastdetr.nn.stock import has_hooks
 from fastdetr.structures import NestedTensor, enclosing_sizes, outside
 
+_PIXELS_AN_EXTRA_PASS_COSTS = 50_000
+
 
 class Backbone(nn.Module):
     """Images to {"0": features, ...}, one entry for each of the body's `levels`.
@@ -41,7 +43,7 @@ class Backbone(nn.Module):
     def _isolated(self, images: Tensor, mask: Tensor) -> list[NestedTensor]:
         sizes = enclosing_sizes(mask)
         strides = [self.body.strides[level] for level in self.levels]
-        if prefers_onednn(images) and bool(sizes.all()) and not any([has_hooks(part) for part in self.body.modules()]):
+        if prefers_onednn(images) and self._cropping_pays(images, sizes):
             maps = self._without_padding(images, sizes.tolist(), strides)
         else:
             all_maps = self.body(images, ~outside(sizes, *images.shape[2:]))
@@ -50,8 +52,14 @@ class Backbone(nn.Module):
             NestedTensor(grid, _own_mask(mask, sizes, stride, grid)) for grid, stride in zip(maps, strides, strict=True)
         ]
 
+    def _cropping_pays(self, images: Tensor, sizes: Tensor) -> bool:
+        padding = images[:, 0].numel() - int(sizes.prod(1).sum())
+        passes = 0 if (sizes == sizes[:1]).all() else len(sizes) - 1
+        watched = any(has_hooks(part) for part in self.body.modules())
+        return padding >= passes * _PIXELS_AN_EXTRA_PASS_COSTS and len(sizes) > 0 and bool(sizes.all()) and not watched
+
     def _without_padding(self, images: Tensor, sizes: list[list[int]], strides: list[int]) -> list[Tensor]:
-        """A CPU gains nothing from a batch, so it takes each image cropped and skips the padding."""
+        """A CPU gains little from a batch, so it takes each image cropped and skips the padding."""
         foldings = self.body.fold()
         if all(size == sizes[0] for size in sizes):
             results = [self.body(images[..., : sizes[0][0], : sizes[0][1]], None, foldings)]

@@ -22,7 +22,8 @@ class Unit(NamedTuple):
 
     def is_foldable(self) -> bool:
         plain_conv = is_stock(self.conv, nn.Conv2d) and self.conv.bias is None and self.conv.padding_mode == "zeros"
-        return plain_conv and isinstance(self.norm, FrozenBatchNorm2d) and not has_hooks(self.norm)
+        frozen = type(self.norm) is FrozenBatchNorm2d or getattr(self.norm, "is_frozen_norm", False)
+        return plain_conv and frozen and not has_hooks(self.norm)
 
 
 class Folded(NamedTuple):
@@ -105,11 +106,11 @@ def _conv_relu_in_place(
 
 
 def residual_block(
-    path: Sequence[Unit], shortcut: Unit | None, foldings: Foldings, x: Tensor, keep: Tensor | None
+    path: Sequence[Unit], shortcut: Unit | None, foldings: Foldings, x: Tensor, keep: Tensor | None, side: Tensor
 ) -> Tensor:
-    """With `keep`, whatever feeds a spatial convolution is zeroed outside the images, as its own
+    """`side` is the shortcut's input. With `keep`, whatever feeds a spatial convolution is zeroed outside the images, as its own
     zero padding would be for each image alone."""
-    identity = (x, None) if shortcut is None else conv_norm(shortcut, foldings, x)
+    identity = (side, None) if shortcut is None else conv_norm(shortcut, foldings, side)
     for index, unit in enumerate(path):
         keep = subsample(keep, unit.conv.stride[0])
         feeds = path[(index + 1) % len(path)].conv  # the next block starts like this one

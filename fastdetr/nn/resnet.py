@@ -34,7 +34,7 @@ class Block(nn.Module):
         return path if shortcut is None else [*path, shortcut]
 
     def forward(self, x: Tensor, foldings: Foldings | None = None, keep: Tensor | None = None) -> Tensor:
-        return residual_block(*block_units(self), fold(self.units()) if foldings is None else foldings, x, keep)
+        return residual_block(*block_units(self), fold(self.units()) if foldings is None else foldings, x, keep, x)
 
 
 class Stage(nn.Sequential, Checkpointable):

@@ -92,7 +92,8 @@ class Transformer(nn.Module):
 
     def _packs_tokens(self) -> bool:
         """The kernel skips trailing padding. Hooks, though, expect tokens in the image's order."""
-        return not any([has_hooks(module) for module in self.modules() if module is not self])
+        watched = any([has_hooks(module) for module in self.modules() if module is not self])
+        return not watched and not torch.compiler.is_exporting()
 
 
 def _packed_places(padding: Tensor) -> Tensor:

@@ -1,16 +1,17 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdetr.backends import current_backend, use_kernel
 from fastdetr.ops._library import autocast_dtype, check_dropout, define, differentiate, unsupported_dtype
+from fastdetr.ops._pytorch_attention import attention_on_cpu, pytorch_attention
 from fastdetr.reference import attention as reference
 from fastdetr.reference.attention import padded_length
 from fastdetr.reference.dropout import draw_keys, kernel_arguments
 
 MAX_HEAD_SIZE = 128
+_PRODUCTS_WORTH_CROPPING = 1 << 24
 
 
 def attention(
@@ -37,11 +38,14 @@ def attention(
     scale = q.shape[3] ** -0.5 if scale is None else scale
     masks = key_padding_mask, query_padding_mask, attn_mask
 
-    if current_backend() == "auto" and _pytorch_is_faster(q.device, q.dtype, dropout_p > 0):
-        return _pytorch_attention(q, k, v, *masks, dropout_p, scale)
-    fused = use_kernel("attention", q.device, _unsupported(q, v))
-    if not fused and not q.is_cpu and current_backend() == "auto":
-        return _pytorch_attention(q, k, v, *masks, dropout_p, scale)
+    auto = current_backend() == "auto"
+    if auto and q.is_cpu and not torch.compiler.is_compiling() and q.numel() * k.shape[2] >= _PRODUCTS_WORTH_CROPPING:
+        return attention_on_cpu(q, k, v, *masks, dropout_p, scale)
+    fused = not (auto and _tensor_cores_need_pytorch(q.device, q.dtype)) and use_kernel(
+        "attention", q.device, _unsupported(q, v)
+    )
+    if auto and not fused and not (q.is_cpu and dropout_p > 0):
+        return pytorch_attention(q, k, v, *masks, dropout_p, scale)
     key_count = padded_length(q.shape[2]) + padded_length(k.shape[2])
     dropout_keys = draw_keys(*q.shape[:2], key_count, device=q.device) if dropout_p > 0 else None
     if not fused:
@@ -85,32 +89,13 @@ def _unsupported(q: Tensor, v: Tensor) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _pytorch_is_faster(device: torch.device, dtype: torch.dtype, dropout: bool) -> bool:
-    if device.type == "cpu":
-        return not dropout  # with dropout it drops to a path that is slower than the reference
-    # In strict fp32 PyTorch emulates the products on tensor cores, and the kernel does without them.
+def _tensor_cores_need_pytorch(device: torch.device, dtype: torch.dtype) -> bool:
+    """In strict fp32 PyTorch emulates the products on tensor cores, and the kernel does without them."""
     return device.type == "cuda" and dtype == torch.float32 and not _tf32_allowed()
 
 
 def _tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def _pytorch_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_padding_mask: Tensor | None,
-    query_padding_mask: Tensor | None,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    scale: float,
-) -> Tensor:
-    hidden = reference.hidden_pairs(key_padding_mask, attn_mask)
-    out = F.scaled_dot_product_attention(q, k, v, None if hidden is None else ~hidden, dropout_p, scale=scale)
-    if hidden is not None and not q.is_cpu:  # not every GPU backend zeroes a query that sees no key
-        out = out.masked_fill(hidden.all(-1, keepdim=True), 0)
-    return out if query_padding_mask is None else out.masked_fill(query_padding_mask[:, None, :, None], 0)
 
 
 def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

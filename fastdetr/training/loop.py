@@ -14,7 +14,7 @@ from fastdetr.batch import Batch
 from fastdetr.data.batching import bucket_grid
 from fastdetr.data.loader import Samples, load
 from fastdetr.graphs import CudaRecorder
-from fastdetr.progress import progress
+from fastdetr.log import progress
 from fastdetr.training.objective import GraphedObjective, Objective
 from fastdetr.training.optimization import Optimization
 from fastdetr.training.ranks import Ranks

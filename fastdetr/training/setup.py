@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from fastdetr import models
-from fastdetr.backends import logger
 from fastdetr.config import ModelConfig
 from fastdetr.data.folder import DataFolder, check, hold_out, report
 from fastdetr.data.layout import Wanted
 from fastdetr.data.own_dataset import OwnDataset
 from fastdetr.data.split import Split
+from fastdetr.log import logger
 from fastdetr.models.detector import Detector
 from fastdetr.training.config import TrainConfig
 from fastdetr.training.recipes import recipe_for

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fastdetr.backends import logger
+from fastdetr.log import logger
 
 
 @contextmanager

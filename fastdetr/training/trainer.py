@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastdetr.backends import logger
 from fastdetr.data.augmentation import Augmentation
 from fastdetr.data.loader import Samples, load
 from fastdetr.data.split import Split, some_names
@@ -16,6 +15,7 @@ from fastdetr.devices import pick_dtype
 from fastdetr.evaluation.report import Report
 from fastdetr.inference.evaluate import evaluate, labels_of_classes, write_report
 from fastdetr.inference.predictor import Predictor
+from fastdetr.log import logger
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
 from fastdetr.training import logs as log_files

@@ -4,7 +4,7 @@ import os
 
 import torchvision
 
-from fastdetr.backends import logger
+from fastdetr.log import logger
 from fastdetr.models.detector import Detector
 from fastdetr.weights.tensors import load_exactly, locate, read_file, state_of
 

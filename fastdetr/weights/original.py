@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import torchvision
 
-from fastdetr.backends import logger
 from fastdetr.config import LETR_SETTINGS, ModelConfig
 from fastdetr.files import replacing
+from fastdetr.log import logger
 from fastdetr.models.detector import Detector
+from fastdetr.models.detr import SetPredictor
 from fastdetr.weights.tensors import State
 
 _BLOCKS_IN_LAYER3 = {
@@ -99,6 +100,8 @@ def read(state: State, args: Any, path: Path, overrides: Mapping[str, Any]) -> t
 
 def write(model: Detector, path: Path) -> None:
     config = model.live_config()
+    if not isinstance(model, SetPredictor):
+        raise ValueError(f"the original code has no {config.architecture}")
     if config.decoder_feeds_norm:
         raise ValueError("the original code cannot run this model: it comes from transformers with auxiliary_loss=True")
     state = {key: tensor.cpu() for key, tensor in model.state_dict().items()}

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastdetr.backends import logger
 from fastdetr.config import ModelConfig
+from fastdetr.log import logger
 from fastdetr.models.detector import Detector
 from fastdetr.weights.tensors import State
 

@@ -1,0 +1,1 @@
+"""The workloads and timing behind `fastdetr bench` and benchmarks/."""

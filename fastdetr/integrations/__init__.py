@@ -1,0 +1,1 @@
+"""`fastdetr.patch`: our fast paths inside other people's models."""
