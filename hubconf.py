@@ -12,5 +12,6 @@ _package = _pathlib.Path(_fastdetr.__file__).parent
 if not (_package / "kernels").is_dir():
     _sys.modules["fastdetr.kernels"] = _kernels = _types.ModuleType("fastdetr.kernels")
     _kernels.__path__ = [str(_package.parent / "kernels")]
+    _fastdetr.kernels = _kernels
 
 globals().update({name: getattr(_fastdetr, name) for name in _fastdetr.__all__ if name.startswith("detr_")})

@@ -13,13 +13,20 @@ def corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return centre.add(size, alpha=-0.5), centre.add(size, alpha=0.5)
 
 
-def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Of broadcastable (cx, cy, w, h) boxes [4, ...]. Empty boxes give finite values and gradients."""
-    first_low, first_high = corners(first)
-    second_low, second_high = corners(second)
-    shared = _area((torch.minimum(first_high, second_high) - torch.maximum(first_low, second_low)).clamp(min=0))
-    hull = _area(torch.maximum(first_high, second_high) - torch.minimum(first_low, second_low))
-    union = _area(first_high - first_low) + _area(second_high - second_low) - shared
+def iou_and_giou(first: Tensor, second: Tensor, gaps: Tensor) -> tuple[Tensor, Tensor]:
+    """Of broadcastable (cx, cy, w, h) boxes [4, ...], given `gaps` = |first - second|, which L1 needs too.
+    Empty boxes give finite values and gradients.
+
+    Along an axis, let r be the larger of the centres' distance and half the sizes' difference. Then
+    the overlap is the mean size less r, and the hull the mean size plus r. That takes half the
+    operations of comparing corners.
+    """
+    offset, growth = gaps.chunk(2)
+    first_size, second_size = first[2:], second[2:]
+    reach = torch.maximum(offset, growth * 0.5)
+    mean_size = first_size.lerp(second_size, 0.5)
+    shared, hull = _area((mean_size - reach).clamp(min=0)), _area(mean_size + reach)
+    union = _area(first_size) + _area(second_size) - shared
     iou = shared / _divisor(union)
     return iou, iou - (hull - union) / _divisor(hull)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -153,19 +154,20 @@ class Targets:
 
     def invalid(self, num_classes: int, *, boxes: bool) -> Tensor:
         """Boolean [B]: which images have a count or an object that `check` would reject."""
-        bad_counts = self.counts != self.counts.clamp(0, self.labels.shape[1])
-        return (self._invalid_objects(num_classes, boxes).any(1)) | bad_counts
+        positions = torch.arange(self.labels.shape[1], device=self.counts.device)
+        return _faults(*self.tensors(), positions, num_classes, boxes)[1]
 
     def check(self, num_classes: int, *, boxes: bool) -> None:
         """Raises ValueError for the first invalid object. On a GPU this waits for the device."""
-        invalid = self.invalid(num_classes, boxes=boxes)
-        if not invalid.any():
+        arrays = [tensor.numpy(force=True) for tensor in self.tensors()]  # a fraction of torch's cost per call
+        objects, images = _faults(*arrays, np.arange(self.labels.shape[1]), num_classes, boxes)  # type: ignore[call-arg]
+        if not images.any():
             return
-        image = int(invalid.nonzero()[0])
+        image = int(images.argmax())
         count, capacity = int(self.counts[image]), self.labels.shape[1]
         if not 0 <= count <= capacity:
             raise ValueError(f"image {image}: count {count} is outside 0..{capacity}, the capacity")
-        index = int(self._invalid_objects(num_classes, boxes)[image].nonzero()[0])
+        index = int(objects[image].argmax())
         label, coords = int(self.labels[image, index]), self.coords[image, index].tolist()
         shown = f"[{', '.join(f'{value:g}' for value in coords)}]"
         if not 0 <= label < num_classes:
@@ -176,12 +178,14 @@ class Targets:
             cause = f"coordinates {shown} are not within [-1, 2]; give them as fractions of the image size"
         raise ValueError(f"image {image}, object {index}: {cause}")
 
-    def _invalid_objects(self, num_classes: int, boxes: bool) -> Tensor:
-        invalid = (self.coords != self.coords.clamp(LOWEST_COORD, HIGHEST_COORD)).any(-1)
-        invalid |= self.labels != self.labels.clamp(0, num_classes - 1)
-        if boxes:
-            invalid |= self.coords[..., 2:].amin(-1) < 0
-        return invalid & self.real()
+
+def _faults(labels: Any, coords: Any, counts: Any, positions: Any, num_classes: int, boxes: bool) -> tuple[Any, Any]:
+    """The invalid objects [B, T] and images [B], of tensors or of arrays."""
+    valid = (coords >= LOWEST_COORD) & (coords <= HIGHEST_COORD)
+    if boxes:
+        valid[..., 2:] &= coords[..., 2:] >= 0
+    objects = ~(valid.all(2) & (labels >= 0) & (labels < num_classes)) & (positions < counts[:, None])
+    return objects, objects.any(1) | (counts < 0) | (counts > len(positions))
 
 
 def _objects_of(target: Mapping[str, Any], image: int, key: str | None) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torchvision.ops import box_convert, generalized_box_iou
 
-from fastdetr.nn.matcher import Indices, Outputs, coords_key
+from fastdetr.nn.matcher import Indices, Outputs
 
 
 def _pairwise_giou(first: Tensor, second: Tensor) -> Tensor:
@@ -17,6 +17,8 @@ def _pairwise_giou(first: Tensor, second: Tensor) -> Tensor:
 
 
 class HungarianMatcher(nn.Module):
+    key = "boxes"
+
     def __init__(self, cost_class: float = 1, cost_bbox: float = 5, cost_giou: float = 2) -> None:
         super().__init__()
         self.cost_class, self.cost_bbox, self.cost_giou = cost_class, cost_bbox, cost_giou
@@ -26,7 +28,7 @@ class HungarianMatcher(nn.Module):
 
     @torch.no_grad()
     def forward(self, outputs: Outputs, targets: Any) -> Indices:
-        key = coords_key(outputs)
+        key = self.key
         logits, coords = outputs["pred_logits"].float(), outputs[f"pred_{key}"].flatten(0, 1).float()
         labels, truth = (torch.cat([target[name] for target in targets]) for name in ("labels", key))
         cost = self.cost_class * self.class_cost(logits.flatten(0, 1))[:, labels] + self.cost_bbox * torch.cdist(
@@ -108,6 +110,7 @@ class SetCriterion(nn.Module):
 
 def plain_criterion(ours: Any) -> SetCriterion:
     matcher = HungarianMatcher(ours.matcher.cost_class, ours.matcher.cost_bbox, ours.matcher.cost_giou)
+    matcher.key = "lines" if "lines" in ours.losses else "boxes"
     return SetCriterion(ours.num_classes, matcher, ours.weight_dict, ours.eos_coef, ours.losses).to(
         ours.empty_weight.device
     )

@@ -1,6 +1,7 @@
 """The `fastdetr` command. Nothing here imports torch until a command runs."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Page faults on large tensors are a good part of a CPU run. PyTorch reads this when it is imported.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         options = _parse(arguments)
         command = next(name for name, kind in _COMMANDS.items() if isinstance(options, kind))

@@ -25,11 +25,12 @@ class _Attentions:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        mask: Tensor | None,
+        attention_mask: Tensor | None,
         dropout: float = 0.0,
         scaling: float | None = None,
         **options: Any,
     ) -> Any:
+        mask = attention_mask
         # Without dropout, PyTorch's own is as fast on a CPU, and on a GPU if there is no mask either.
         gains = dropout > 0 or (mask is not None and not q.is_cpu)
         plain = (

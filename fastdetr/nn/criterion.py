@@ -183,7 +183,7 @@ class SetCriterion(nn.Module):
         self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any, log: bool = True
     ) -> Losses:
         logits, coords, pairs, factor = self._one_layer(outputs, targets, indices)
-        iou = None if self.kind.is_softmax else reference.box_losses(coords.detach(), pairs, True)[2]
+        iou = None if self.kind.is_softmax else reference.box_losses(coords.detach(), pairs, True)[1]
         weight = self.empty_weight.to(logits.device)
         losses = {"loss_ce": reference.class_loss(logits, pairs, iou, self.kind, weight, num_boxes)[0] * factor}
         if log:
@@ -192,12 +192,12 @@ class SetCriterion(nn.Module):
 
     def loss_boxes(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
         _, coords, pairs, factor = self._one_layer(outputs, targets, indices)
-        l1, giou, _ = reference.box_losses(coords, pairs, True)
+        l1, giou = reference.box_losses(coords, pairs, True)[0]
         return {"loss_bbox": l1[0] * factor / num_boxes, "loss_giou": giou[0] * factor / num_boxes}
 
     def loss_lines(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
         _, coords, pairs, factor = self._one_layer(outputs, targets, indices)
-        return {"loss_line": reference.box_losses(coords, pairs, False)[0][0] * factor / num_boxes}
+        return {"loss_line": reference.box_losses(coords, pairs, False)[0][0, 0] * factor / num_boxes}
 
     def loss_cardinality(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
         logits, key = outputs["pred_logits"].detach(), coords_key(outputs)

@@ -29,6 +29,7 @@ class Unit(NamedTuple):
 class Folded(NamedTuple):
     weight: Tensor
     bias: Tensor
+    private: bool = False  # the model has one owner, so nobody else holds its activations
 
 
 Foldings = dict[nn.Module, Folded]
@@ -57,7 +58,7 @@ def conv_norm(unit: Unit, foldings: Foldings, x: Tensor) -> tuple[Tensor, Tensor
     """The result, and a bias that is still to be added: the next ReLU's pass does that for free."""
     if unit.conv not in foldings:
         return unit.norm(unit.conv(x)), None
-    weight, bias = foldings[unit.conv]
+    weight, bias, _ = foldings[unit.conv]
     return _convolve(unit.conv, x, weight, None), bias
 
 
@@ -71,8 +72,8 @@ def conv_norm_relu(
     """relu(norm(conv(x)) + shortcut), zero where `keep` [B, H, W] is False."""
     residual, pending_bias = shortcut or (None, None)
     if unit.conv in foldings and not use_kernel("bias_relu", x.device):
-        weight, own_bias = foldings[unit.conv]
-        out = _conv_relu_in_place(unit.conv, x, weight, _sum(own_bias, pending_bias), residual)
+        weight, own_bias, private = foldings[unit.conv]
+        out = _conv_relu_in_place(unit.conv, x, weight, _sum(own_bias, pending_bias), residual, private)
         return out if keep is None else out * keep[:, None]
     out, bias = conv_norm(unit, foldings, x)
     residual = None if residual is None else residual.permute(0, 2, 3, 1)
@@ -89,7 +90,7 @@ def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -
 
 
 def _conv_relu_in_place(
-    conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, private: bool
 ) -> Tensor:
     """Without the Triton kernel, the bias goes into the convolution, and oneDNN can take the rest too."""
     inputs = (x, weight, bias, residual)
@@ -100,6 +101,10 @@ def _conv_relu_in_place(
     geometry = conv.padding, conv.stride, conv.dilation, conv.groups
     if residual is None:
         return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *geometry, "relu", [], "")
+    if private:  # reusing the shortcut's memory saves a large allocation and its page faults
+        return torch.ops.mkldnn._convolution_pointwise_.binary(
+            residual, x, weight, bias, *geometry, "add", None, "relu", [], ""
+        )
     return torch.ops.mkldnn._convolution_pointwise.binary(
         x, residual, weight, bias, *geometry, "add", None, "relu", [], ""
     )

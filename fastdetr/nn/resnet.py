@@ -83,8 +83,8 @@ class ResNet(nn.Module):
     def fix_weights(self, dtype: torch.dtype) -> None:
         """Folds once and for all. Only for an owner who knows that the weights will never change."""
         self._fixed_foldings = {
-            conv: Folded(weight.to(dtype, memory_format=torch.channels_last), bias)
-            for conv, (weight, bias) in self.fold().items()
+            conv: Folded(weight.to(dtype, memory_format=torch.channels_last), bias, private=True)
+            for conv, (weight, bias, _) in self.fold().items()
         }
 
     def forward(self, images: Tensor, keep: Tensor | None = None, foldings: Foldings | None = None) -> list[Tensor]:

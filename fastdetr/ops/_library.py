@@ -63,4 +63,6 @@ def check_predictions(logits: Tensor, coords: Tensor, targets: Targets) -> None:
 
 def as_layers(tensor: Tensor, inner_dims: int) -> Tensor:
     """Exactly one dimension in front of the last `inner_dims`."""
+    if tensor.dim() == inner_dims + 1:
+        return tensor
     return tensor[None] if tensor.dim() == inner_dims else tensor.flatten(0, -inner_dims - 1)

@@ -54,6 +54,8 @@ def set_loss(
         terms, metrics, _ = _forward(*predictions, *targets.tensors(), *matching, *kind, giou)
     else:
         terms, metrics = reference.set_loss(*predictions, targets, *matching, kind, giou)
+    if logits.dim() == 4:
+        return SetLoss(terms, metrics)
     return SetLoss(terms.view(3, *logits.shape[:-3]), metrics.view(2, *logits.shape[:-3]))
 
 

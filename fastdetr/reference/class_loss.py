@@ -8,6 +8,7 @@ from torch import Tensor
 
 SOFTMAX_LOSSES = ("cross_entropy", "softmax_focal")  # their last class is no-object
 SIGMOID_LOSSES = ("focal", "varifocal", "iou_bce")
+_LOGITS_PER_CPU_STEP = 1 << 17
 
 
 class ClassLoss(NamedTuple):
@@ -37,22 +38,29 @@ def softmax_loss(logits: Tensor, labels: Tensor, kind: ClassLoss) -> Tensor:
 
 def sigmoid_loss(logits: Tensor, labels: Tensor, iou: Tensor | None, kind: ClassLoss) -> Tensor:
     """Summed over classes. `labels` [...] is -1 for no object; `iou` [...] is a constant."""
-    column = labels.clamp(min=0)[..., None]
-    at_label = logits.gather(-1, column)[..., 0]
-    own_loss = torch.where(labels >= 0, _positive(at_label, iou, kind), _negative(at_label, kind))
-    return _negative(logits, kind).scatter_(-1, column, own_loss[..., None]).sum(-1)
+    # On a CPU, pieces that fit in cache are several times as fast as the whole.
+    if logits.is_cpu and logits.numel() > 2 * _LOGITS_PER_CPU_STEP and not torch.compiler.is_compiling():
+        rows = max(1, _LOGITS_PER_CPU_STEP // logits.shape[-1])
+        as_negatives = torch.cat([_negative(part, kind).sum(1) for part in logits.flatten(0, -2).split(rows)]).view(
+            labels.shape
+        )
+    else:
+        as_negatives = _negative(logits, kind).sum(-1)
+    at_label = logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+    is_object = labels >= 0
+    weight = {"focal": 1 - kind.alpha, "varifocal": kind.alpha, "iou_bce": 1.0}[kind.name]
+    return (as_negatives - _negative(at_label, kind) * is_object) * weight + _positive(at_label, iou, kind) * is_object
 
 
 def binary_loss(logits: Tensor, truth: Tensor, kind: ClassLoss) -> Tensor:
     """The focal loss of each entry, for `truth` of zeros and ones. The positive class mirrors the negative."""
-    weight = 1 + truth * (kind.alpha / (1 - kind.alpha) - 1)
-    return weight * _negative(logits * (1 - 2 * truth), kind)
+    return (1 - kind.alpha + truth * (2 * kind.alpha - 1)) * _negative(logits * (1 - 2 * truth), kind)
 
 
 def _negative(logits: Tensor, kind: ClassLoss) -> Tensor:
+    """Before its constant weight."""
     p = (logits.detach() if kind.name == "varifocal" else logits).sigmoid()
-    weight = {"focal": 1 - kind.alpha, "varifocal": kind.alpha, "iou_bce": 1.0}[kind.name]
-    return weight * p**kind.gamma * F.softplus(logits)
+    return p**kind.gamma * F.softplus(logits)
 
 
 def _positive(logits: Tensor, iou: Tensor | None, kind: ClassLoss) -> Tensor:

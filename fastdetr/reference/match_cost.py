@@ -4,8 +4,8 @@ from torch import Tensor
 from fastdetr.boxes import iou_and_giou
 from fastdetr.structures import Targets
 
-# On a CPU, targets are taken a few at a time so that the temporaries stay in cache.
-_PAIRS_PER_CPU_STEP = 1 << 17
+# On a CPU, all but the smallest problems take their real targets a few at a time, so that the temporaries stay in cache.
+_PAIRS_PER_CPU_STEP = 1 << 16
 
 
 def match_cost(
@@ -21,27 +21,28 @@ def match_cost(
 ) -> Tensor:
     """[L, B, Q, C] and [L, B, Q, 4] to target-major costs [L, B, T, Q], zero on the padding."""
     layers, batch, queries, classes = logits.shape
-    cost = logits.new_zeros(layers, batch, targets.labels.shape[1], queries, dtype=torch.float32)
     scores = (logits if focal else logits.softmax(-1, dtype=torch.float32)).transpose(2, 3)
-    predicted = coords.float().permute(3, 0, 1, 2).contiguous()
-    real = targets.real().nonzero()
-    step = _PAIRS_PER_CPU_STEP // max(layers * queries, 1) if logits.is_cpu else len(real)
-    for chunk in real.split(max(step, 1)):
-        image, index = chunk.unbind(1)
-        labels = targets.labels[image, index]
-        known_labels = labels.clamp(0, classes - 1)
-        score = scores[:, image, known_labels].float()
-        source = predicted.index_select(2, image)
-        target = targets.coords[image, index].T.contiguous()[:, None, :, None]
+    predicted, truth = coords.float().permute(3, 0, 1, 2).contiguous(), targets.coords.permute(2, 0, 1)
+    labels, real = targets.labels.clamp(0, classes - 1), targets.real()  # the set loss reports a bad label
 
-        pair_cost = (source - target).abs_().sum(0).mul_(cost_l1)
-        pair_cost.add_(_focal_cost(score, alpha, gamma) if focal else -score, alpha=cost_class)
-        if cost_giou:
-            pair_cost.sub_(iou_and_giou(source, target)[1], alpha=cost_giou)
-        cost[:, image, index] = pair_cost.add_(torch.where(labels == known_labels, 0, torch.nan)[:, None])
+    def cost_of(score: Tensor, source: Tensor, target: Tensor) -> Tensor:
+        gaps = (source - target).abs_()
+        cost = gaps.sum(0).mul_(cost_l1)
+        cost.sub_(_focal_score(score.float(), alpha, gamma) if focal else score, alpha=cost_class)
+        return cost.sub_(iou_and_giou(source, target, gaps)[1], alpha=cost_giou) if cost_giou else cost
+
+    if not logits.is_cpu or layers * labels.numel() * queries <= _PAIRS_PER_CPU_STEP // 2:
+        score = scores.gather(2, labels[..., None].expand(layers, -1, -1, queries))
+        cost = cost_of(score, predicted[:, :, :, None], truth.contiguous()[:, None, :, :, None])
+        return cost.masked_fill_(~real[..., None], 0)
+    cost = logits.new_zeros(layers, batch, labels.shape[1], queries, dtype=torch.float32)
+    for chunk in real.nonzero().split(max(_PAIRS_PER_CPU_STEP // (layers * queries), 1)):
+        image, index = chunk.unbind(1)
+        score, target = scores[:, image, labels[image, index]], truth[:, image, index].contiguous()
+        cost[:, image, index] = cost_of(score, predicted.index_select(2, image), target[:, None, :, None])
     return cost
 
 
-def _focal_cost(logits: Tensor, alpha: float, gamma: float) -> Tensor:
+def _focal_score(logits: Tensor, alpha: float, gamma: float) -> Tensor:
     p, not_p = logits.sigmoid(), (-logits).sigmoid()
-    return (1 - alpha) * p**gamma * (not_p + 1e-8).log() - alpha * not_p**gamma * (p + 1e-8).log()
+    return alpha * not_p**gamma * (p + 1e-8).log() - (1 - alpha) * p**gamma * (not_p + 1e-8).log()

@@ -27,14 +27,13 @@ class Pairs(NamedTuple):
         """From [L, B, G, T], with each group's queries counted from zero."""
         groups = query_of_target.shape[2]
         real, group_size = targets.real(), queries // groups
-        matched = (query_of_target >= 0) & (query_of_target < group_size) & real[:, None]
-        first_query = torch.arange(groups, device=real.device)[:, None] * group_size
-        return cls(
-            ((query_of_target + first_query) * matched).flatten(2),
-            matched.flatten(2),
-            targets.labels.repeat(1, groups),
-            targets.coords.where(real[..., None], 0).repeat(1, groups, 1),
-        )
+        query = query_of_target.clamp(0, group_size - 1)
+        matched = (query == query_of_target) & real[:, None]
+        labels, coords = targets.labels, targets.coords.where(real[..., None], 0)
+        if groups > 1:
+            query = query + torch.arange(0, queries, group_size, device=real.device)[:, None]
+            labels, coords = labels.repeat(1, groups), coords.repeat(1, groups, 1)
+        return cls(query.flatten(2), matched.flatten(2), labels, coords)
 
     def per_query(self, values: Tensor, queries: int, unmatched: int) -> Tensor:
         """Moves one value per pair to its query: [L, B, Q]."""
@@ -46,15 +45,15 @@ class Pairs(NamedTuple):
         return self.per_query(self.labels.clamp(0, logits.shape[3] - 1), logits.shape[2], -1)
 
 
-def box_losses(coords: Tensor, pairs: Pairs, giou: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The sums of L1 and of 1 - GIoU, and each pair's IoU."""
+def box_losses(coords: Tensor, pairs: Pairs, giou: bool) -> tuple[Tensor, Tensor | None]:
+    """The sums of L1 and of 1 - GIoU as [2, L], and each pair's IoU."""
     source = coords.float().permute(3, 0, 1, 2).gather(3, pairs.query.expand(4, -1, -1, -1))
     target = pairs.coords.permute(2, 0, 1).contiguous()[:, None]
-    l1 = ((source - target).abs() * pairs.matched).sum((0, 2, 3))
-    if not giou:
-        return l1, torch.zeros_like(l1), None
-    iou, generalised = iou_and_giou(source, target)
-    return l1, ((1 - generalised) * pairs.matched).sum((1, 2)), iou.detach()
+    gaps = (source - target).abs()
+    iou, generalised = iou_and_giou(source, target, gaps) if giou else (None, torch.ones_like(gaps[0]))
+    return (torch.stack([gaps.sum(0), 1 - generalised]) * pairs.matched).sum(
+        (2, 3)
+    ), None if iou is None else iou.detach()
 
 
 def class_loss(
@@ -94,8 +93,10 @@ def cardinality_error(logits: Tensor, counts: Tensor, kind: ClassLoss) -> tuple[
 
 
 def poison(logits: Tensor, coords: Tensor, targets: Targets, kind: ClassLoss, boxes: bool) -> Tensor:
-    """Zero, or NaN for a layer with a non-finite prediction and for all if a target is invalid."""
+    """Zero, or NaN for a layer with a non-finite prediction, and for all if a target is invalid and could not raise."""
     sums = logits.detach().sum((1, 2, 3), dtype=torch.float32) + coords.detach().sum((1, 2, 3), dtype=torch.float32)
+    if logits.is_cpu and not torch.compiler.is_compiling():
+        return sums * 0
     return (sums * 0).masked_fill(targets.invalid(kind.object_classes(logits), boxes=boxes).any(), torch.nan)
 
 
@@ -113,15 +114,14 @@ def set_loss(
     pairs = Pairs.of(query_of_target, targets, logits.shape[2])
     if num_boxes is None:
         num_boxes = (targets.counts.sum() * query_of_target.shape[2]).clamp(min=1)
-    l1, giou_loss, iou = box_losses(coords, pairs, giou)
-    classes = class_loss(logits, pairs, iou, kind, class_weight, num_boxes)
-    terms = torch.stack([classes, l1 / num_boxes, giou_loss / num_boxes])
+    box_sums, iou = box_losses(coords, pairs, giou)
+    terms = torch.cat([class_loss(logits, pairs, iou, kind, class_weight, num_boxes)[None], box_sums / num_boxes])
 
     nan = poison(logits, coords, targets, kind, giou)
     if status is not None:
         nan = nan.masked_fill(status.flatten(1).any(1), torch.nan)
-    # The sum reaches the gradients of unmatched boxes too.
-    terms = terms * (1 + nan) + nan * coords.sum((1, 2, 3), dtype=torch.float32)
+    if not logits.is_cpu or torch.compiler.is_compiling() or nan.any():
+        terms = terms * (1 + nan) + nan * coords.sum((1, 2, 3), dtype=torch.float32)  # reaches unmatched boxes too
 
     cardinality, best_logit = cardinality_error(logits.detach(), targets.counts, kind)
     return SetLoss(terms, torch.stack([class_error(logits.detach(), pairs, best_logit), cardinality]))

@@ -103,6 +103,8 @@ class TrainConfig(LossConfig):
             setattr(self, name, Path(getattr(self, name)) if getattr(self, name) else None)
         for name in ("weights", "backbone_weights", "resume", "frozen_weights"):
             setattr(self, name, str(getattr(self, name)) if getattr(self, name) else None)
+
+    def check(self) -> None:
         lowest = dict.fromkeys(("epochs", "batch_size", "accumulation_steps", "lr_drop", "eval_every", "log_every"), 1)
         lowest |= dict.fromkeys(
             ("lr", "lr_backbone", "weight_decay", "warmup_steps", "num_workers", "seed", "start_epoch"), 0

@@ -87,13 +87,19 @@ class Loop:
                     if means and logs:
                         bar.set_postfix(loss=f"{means['loss']:.3f}", refresh=False)
                         logs.step(
-                            {"step": self.step_number(position), "epoch": position.epoch, "lr": self.rate(), **means}
+                            {
+                                "step": self.step_number(position),
+                                "epoch": position.epoch,
+                                "lr": self.rate(position),
+                                **means,
+                            }
                         )
                 if stopping or saving:
                     yield bool(stopping)
 
-    def rate(self) -> float:
-        return self.optimization.optimizer.param_groups[0]["lr"]
+    def rate(self, position: Position) -> float:
+        """Of the step just taken."""
+        return self.config.lr * self.optimization.rate_factor(self.step_number(position) - 1)
 
     def _step(self, batches: list[Batch], mean_boxes: float, step: int, tally: Tally) -> None:
         # Seeding each step is all the random state there is to restore.

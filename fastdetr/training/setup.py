@@ -74,13 +74,13 @@ def _from_folder(config: TrainConfig, val: Split | None) -> tuple[Split, Split]:
     return train, val
 
 
-def _class_settings(config: TrainConfig, train: Split) -> dict[str, Any]:
+def _class_settings(config: TrainConfig, train: Split, count: int | None = None) -> dict[str, Any]:
     ids, names, stuff = train.classes
     if not config.coco_path:
         return {"class_names": names, "class_ids": ids, "num_classes": len(ids), "stuff_classes": stuff}
     # As in the original, a label is the category's own number.
     numbers = [int(class_id) for class_id in ids]
-    count = max(250 if config.dataset_file == "coco_panoptic" else 91, max(numbers) + 1)
+    count = count or max(250 if config.dataset_file == "coco_panoptic" else 91, max(numbers) + 1)
     named = dict(zip(numbers, names, strict=True))
     stuff = stuff and [numbers[index] for index in stuff]
     return {
@@ -99,7 +99,10 @@ def starting_model(config: TrainConfig, train: Split, backbone: nn.Module | None
     settings |= {} if config.dropout is None else {"dropout": config.dropout}
     own_backbone = {} if backbone is None else {"backbone": backbone}
     if checkpoint is not None:
-        return from_pretrained(checkpoint, **settings | own_backbone)
+        model = from_pretrained(checkpoint, **settings | own_backbone)
+        if config.coco_path:  # labels are category numbers, whatever the checkpoint's data called them
+            model.config = model.config.changed(**_class_settings(config, train, model.config.num_classes))
+        return model
 
     fresh = ModelConfig(architecture=config.model, **recipe.model_settings)
     other_shape = any(settings.get(name, getattr(fresh, name)) != getattr(fresh, name) for name in _SHAPE_FLAGS)

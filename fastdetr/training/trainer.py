@@ -48,6 +48,7 @@ class Trainer:
         transforms: Callable[..., Any] | None = None,
         backbone: nn.Module | None = None,
     ) -> None:
+        config.check()
         if model is not None and not isinstance(model, Detector):
             raise TypeError(
                 f"model must come from fastdetr, not be a {type(model).__name__}; pass your own network as backbone"
@@ -203,7 +204,7 @@ class _Run:
         config, position, step = self.config, self.position, self.loop.step_number(self.position)
         weights = getattr(self.loop.objective.criterion, "weight_dict", {})
         entry: dict[str, Any] = {
-            "train_lr": self.loop.rate(),
+            "train_lr": self.loop.rate(position),
             **log_files.loss_entries("train", position.means(), weights),
         }
         trained = sum(parameter.numel() for parameter in self.loop.optimization.parameters)

@@ -82,11 +82,7 @@ def read_file(path: Path) -> dict[str, Any]:
 def state_of(contents: Mapping[str, Any]) -> State:
     """The tensors of a bare state dict or of a checkpoint, without DistributedDataParallel's prefix."""
     state = next((contents[name] for name in ("model", "state_dict") if isinstance(contents.get(name), dict)), contents)
-    return {
-        key.removeprefix("module."): value
-        for key, value in state.items()
-        if isinstance(value, Tensor) and not key.endswith("num_batches_tracked")
-    }
+    return {key.removeprefix("module."): value for key, value in state.items() if isinstance(value, Tensor)}
 
 
 def load_exactly(module: torch.nn.Module, state: Mapping[str, Tensor], source: object) -> None:
