@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+import interfaces
 import patched_losses
 import peers
 import torch
@@ -19,9 +20,8 @@ RESULTS = Path(__file__).with_name("results")
 
 def all_workloads(device, quick=False, only=None):
     inputs = available_inputs()
-    return suite.select(
-        [*suite.workloads(inputs), *patched_losses.workloads(inputs), *suite.detector_workloads()], device, quick, only
-    )
+    extra = [*patched_losses.workloads(inputs), *suite.detector_workloads(), *interfaces.workloads(inputs)]
+    return suite.select([*suite.workloads(inputs), *extra], device, quick, only)
 
 
 def main(

@@ -159,8 +159,9 @@ class Targets:
 
     def check(self, num_classes: int, *, boxes: bool) -> None:
         """Raises ValueError for the first invalid object. On a GPU this waits for the device."""
-        arrays = [tensor.numpy(force=True) for tensor in self.tensors()]  # a fraction of torch's cost per call
-        objects, images = _faults(*arrays, np.arange(self.labels.shape[1]), num_classes, boxes)  # type: ignore[call-arg]
+        # NumPy has a fraction of torch's cost per call.
+        labels, all_coords, counts = (tensor.numpy(force=True) for tensor in self.tensors())
+        objects, images = _faults(labels, all_coords, counts, np.arange(labels.shape[1]), num_classes, boxes)
         if not images.any():
             return
         image = int(images.argmax())

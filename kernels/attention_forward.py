@@ -23,7 +23,8 @@ def attention_forward(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
     mask_image: tl.tensor, mask_head: tl.tensor, mask_query: tl.tensor,
-    dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor,
+    heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor, splits: tl.tensor,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -93,7 +94,8 @@ def _load_part_lse(pointers: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["heads", "queries", "splits"])
 def attention_merge(
     Parts: tl.tensor, part_strides: tl.tuple, PartLse: tl.tensor, Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor,
-    heads: tl.tensor, queries: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr,
+    heads: tl.tensor, queries: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds up the splits of BLOCK_Q queries in a fixed order: by their softmax share, or plainly without PartLse."""
     blocks = padded(queries) // BLOCK_Q

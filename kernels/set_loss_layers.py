@@ -56,7 +56,8 @@ def _report(fault: tl.tensor, capacity: tl.tensor) -> None:
 def set_loss_finish(
     Sums: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor, NumBoxes: tl.tensor,
     Terms: tl.tensor, Metrics: tl.tensor, Scales: tl.tensor,
-    images: tl.tensor, groups: tl.tensor, parts: tl.tensor, capacity: tl.tensor, object_classes: tl.tensor, SOFTMAX: tl.constexpr, BOXES: tl.constexpr,
+    images: tl.tensor, groups: tl.tensor, parts: tl.tensor, capacity: tl.tensor,
+    object_classes: tl.tensor, SOFTMAX: tl.constexpr, BOXES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per layer. Sums is [L, B, parts, SUMS]; the results are [3, L], [2, L] and [2, L]."""
     layer, layers = tl.program_id(0), tl.num_programs(0)

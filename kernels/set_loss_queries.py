@@ -54,7 +54,8 @@ def _put(sums: tl.tensor, INDEX: tl.constexpr, values: tl.tensor, counted: tl.te
 def set_loss_forward(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
     QueryOfTarget: tl.tensor, ClassWeight: tl.tensor,
-    images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor, capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
+    images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor,
+    capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
     Status: tl.tensor, Sums: tl.tensor,
     KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -119,7 +120,8 @@ def set_loss_forward(
 def set_loss_backward(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
     QueryOfTarget: tl.tensor, ClassWeight: tl.tensor,
-    images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor, capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
+    images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor,
+    capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
     GradTerms: tl.tensor, Scales: tl.tensor, GradLogits: tl.tensor, GradCoords: tl.tensor, layers: tl.tensor,
     KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip

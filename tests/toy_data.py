@@ -68,7 +68,8 @@ def write_voc(root, train=8, val=5, beside=False):
             _write(root / "ImageSets/Main" / f"{split}.txt", "".join(f"{stem}\r\n" for stem, _, _ in items))
         for stem, image, objects in items:
             _write(root / (split if beside else "JPEGImages") / f"{stem}.png", image)
-            box = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
+            box = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin>"
+            box += "<xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
             body = "".join(box.format(NAMES[label], *corners) for label, *corners in objects)
             size = f"<size><width>{image.width}</width><height>{image.height}</height></size>"
             _write(

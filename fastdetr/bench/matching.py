@@ -158,9 +158,9 @@ def workloads(inputs: Inputs) -> Iterator[Workload]:
         )
     matrices = [("uniform", 208, 300, targets) for targets in (100, 300, 600)]
     matrices += [("uniform", 2, 4096, 4096), ("distances", 2, 2048, 2048), ("products", 2, 1000, 1000)]
-    for kind, *shape in matrices:
-        make = functools.partial(_matrix_assignment, kind, *shape)
-        yield Workload("linear_assignment", "{} {} of {}x{}".format(kind, *shape), make, solver, shape[2] == 100)
+    for matrix in matrices:
+        make = functools.partial(_matrix_assignment, *matrix)
+        yield Workload("linear_assignment", "{} {} of {}x{}".format(*matrix), make, solver, matrix[3] == 100)
     for name, batch in itertools.product(("detr", "dino", "dense"), (2, 8, 32)):
         make = functools.partial(_match_cost, inputs, FAMILIES[name], batch)
         yield Workload("match_cost", f"{name} batch {batch}", make, ("match_cost",), (name, batch) == ("detr", 8))

@@ -72,7 +72,8 @@ def device_name(device: torch.device) -> str:
 def versions(*packages: str) -> str:
     found = {"python": platform.python_version()}
     for package in ("torch", "triton", "scipy", *packages):
-        found |= {package: distribution.version for distribution in importlib.metadata.distributions(name=package)}
+        for distribution in importlib.metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
     return " ".join(f"{name}={version}" for name, version in found.items())
 
 
@@ -97,7 +98,11 @@ def _watch_memory(device: torch.device) -> Callable[[], float]:
 
 
 def synchronised(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    return (lambda: (call(), torch.cuda.synchronize(device))) if device.type == "cuda" else call
+    def call_and_wait() -> None:
+        call()
+        torch.cuda.synchronize(device)
+
+    return call_and_wait if device.type == "cuda" else call
 
 
 def measure(workload: Workload, case: Case, provider: str, device: torch.device, seconds: float) -> Timing:
@@ -108,7 +113,8 @@ def measure(workload: Workload, case: Case, provider: str, device: torch.device,
     # On a GPU the first call compiles, the second captures, and the third shows that nothing is left.
     for _ in range(3 if device.type == "cuda" else 1):
         call()
-    warm_up, times = time.perf_counter() - started, []
+    warm_up = time.perf_counter() - started
+    times: list[float] = []
     while len(times) < 3 or (sum(times) < seconds and len(times) < 2000):
         started = time.perf_counter()
         call()

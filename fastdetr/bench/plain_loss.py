@@ -95,7 +95,8 @@ class SetCriterion(nn.Module):
         }
 
     def forward(self, outputs: Outputs, targets: Any) -> dict[str, Tensor]:
-        num_boxes, results = max(1, sum(len(target["labels"]) for target in targets)), {}
+        num_boxes = max(1, sum(len(target["labels"]) for target in targets))
+        results: dict[str, Tensor] = {}
         for suffix, layer in [
             ("", outputs),
             *((f"_{index}", layer) for index, layer in enumerate(outputs.get("aux_outputs", ()))),

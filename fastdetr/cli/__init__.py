@@ -4,13 +4,14 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import tyro
 
 from fastdetr.cli.options import Bench, Doctor, Evaluate, Export, Predict
 from fastdetr.training.config import TrainConfig
 
-_COMMANDS = {
+_COMMANDS: dict[str, Any] = {
     "bench": Bench,
     "doctor": Doctor,
     "predict": Predict,

@@ -55,6 +55,7 @@ def run(options: Doctor) -> int:
         from fastdetr import _solver
 
         print(
-            f"\nsolver extension: {_solver.cpu_instruction_sets()[0]} on the CPU, {'with' if _solver.has_cuda else 'without'} CUDA"
+            f"\nsolver extension: {_solver.cpu_instruction_sets()[0]} on the CPU, "
+            f"{'with' if _solver.has_cuda else 'without'} CUDA"
         )
     return int(failed)

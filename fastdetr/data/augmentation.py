@@ -53,13 +53,13 @@ class Augmentation:
 
     @classmethod
     def named(cls, name: str, config: ModelConfig, lines: bool = False) -> "Augmentation":
-        """ "none" is evaluation's resize, "flips" adds flips, and "full" is the paper's, scaled to the image size."""
-        flips = (0.25, 0.25) if lines else (0.5, 0)
+        """`none` is evaluation's resize, `flips` adds flips, and `full` is the paper's, scaled to the image size."""
+        mirror, upside_down = (0, 0) if name == "none" else (0.25, 0.25) if lines else (0.5, 0)
         if name != "full":
-            return cls((config.image_size,), config.max_size, False, *(flips if name == "flips" else (0, 0)))
+            return cls((config.image_size,), config.max_size, False, mirror, upside_down)
         scale = config.image_size / (LETR_SETTINGS["image_size"] if lines else ModelConfig.image_size)
         sides = tuple(max(1, round(side * scale)) for side in (_LETR_SHORT_SIDES if lines else _SHORT_SIDES))
-        return cls(sides, config.max_size, True, *flips, jitter=lines)
+        return cls(sides, config.max_size, True, mirror, upside_down, jitter=lines)
 
     def plan(self, size: Size, rng: random.Random) -> Plan:
         top, left, crop, shape = 0, 0, size, size

@@ -108,7 +108,8 @@ def report(split: Split) -> None:
     )
     empty = np.count_nonzero(counts == 0)
     logger.info(
-        f"{split.name}: {len(split)} images ({empty} empty), {counts.sum()} objects (up to {counts.max()} an image): {classes}"
+        f"{split.name}: {len(split)} images ({empty} empty), "
+        f"{counts.sum()} objects (up to {counts.max()} an image): {classes}"
     )
     if split.problems:
         logger.warning(f"{split.name}: {'; '.join(split.problems)}")

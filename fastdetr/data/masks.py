@@ -27,7 +27,7 @@ def decode_shapes(shapes: Sequence[Any], image: ImageRecord) -> Tensor:
             encoded: Any = shape if isinstance(shape["counts"], str) else coco_mask.frPyObjects(shape, *image.size)
             mask[:] = coco_mask.decode(encoded).reshape(image.size)
         elif polygons := [polygon for polygon in shape if len(polygon) >= 6]:
-            mask[:] = coco_mask.decode(coco_mask.merge(coco_mask.frPyObjects(polygons, *image.size)))  # type: ignore[arg-type]
+            mask[:] = coco_mask.decode(coco_mask.merge(coco_mask.frPyObjects(polygons, *image.size)))
     return torch.from_numpy(masks)
 
 

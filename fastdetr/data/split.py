@@ -83,14 +83,19 @@ class Split:
         owner, given = np.array(objects.image, np.int64), np.array(objects.coords, np.float64).reshape(-1, 4)
         if not np.isfinite(given).all():
             raise ValueError(
-                f"an object of {images[owner[~np.isfinite(given).all(1)][0]].path} has a coordinate that is not a number"
+                f"an object of {images[owner[~np.isfinite(given).all(1)][0]].path} "
+                "has a coordinate that is not a number"
             )
         coords = given.clip(0, np.tile(self._sizes[owner, ::-1], 2)) if key == "boxes" else given
         extent = coords[:, 2:] - coords[:, :2]
         empty = (extent <= 0).any(1) if key == "boxes" else (extent == 0).all(1)
         clipped = (np.abs(coords - given) > 0.01).any(1) & ~empty
+
+        def files(which: Any) -> str:
+            return some_names(Path(images[index].path).name for index in np.unique(owner[which]))
+
         self.problems = [
-            f"{what} {np.count_nonzero(which)} {why} ({some_names(Path(images[i].path).name for i in np.unique(owner[which]))})"
+            f"{what} {np.count_nonzero(which)} {why} ({files(which)})"
             for what, which, why in (("dropped", empty, f"empty {key}"), ("clipped", clipped, "boxes to their image"))
             if which.any()
         ]

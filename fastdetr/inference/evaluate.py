@@ -30,14 +30,15 @@ def labels_of_classes(classes: Classes, config: ModelConfig) -> list[int]:
 
 
 def evaluate(predictor: Predictor, split: Split, group: Any = None) -> Report:
-    """Sets the predictor's threshold to zero, unless it is panoptic. With a process `group`, all its ranks must call."""
+    """Sets the predictor's threshold to zero, unless it is panoptic. All ranks of a `group` must call."""
     config = predictor.config
     labels = labels_of_classes(split.classes, config)
     present = set(split.labels[split.all_objects()].tolist())
     unknown = [name for index, name in enumerate(split.classes.names) if labels[index] < 0 and index in present]
     if max(labels, default=-1) < 0:
         raise ValueError(
-            f"the model knows none of the data's classes ({some_names(split.classes.names)}); it has {some_names(config.names)}"
+            f"the model knows none of the data's classes ({some_names(split.classes.names)}); "
+            f"it has {some_names(config.names)}"
         )
     if unknown:
         logger.warning(f"the model does not know {some_names(unknown)}, so those classes score 0")

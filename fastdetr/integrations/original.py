@@ -114,8 +114,9 @@ class FusedCriterion:
             and self.num_classes == ours.num_classes
             and not any(map(callable, vars(self).values()))
         )
+        hooked = has_hooks(self.matcher)
         plain_call = not more and not options and outputs.keys() <= _PREDICTIONS
-        if not (unchanged and plain_call and isinstance(self.matcher, FusedMatcher) and not has_hooks(self.matcher)):
+        if not (unchanged and plain_call and isinstance(self.matcher, FusedMatcher) and not hooked):
             return super().forward(outputs, targets, *more, **options)  # type: ignore[misc]
         ours.matcher, ours.empty_weight = self.matcher.ours(), getattr(self, "empty_weight", ours.empty_weight)
         ours.kind = ours.kind._replace(alpha=getattr(self, "focal_alpha", ours.kind.alpha))
@@ -143,7 +144,7 @@ def replace_criterion(module: Any) -> str | None:
         def results() -> Iterator[Any]:
             for mode in (True, False):
                 losses = probe.train(mode)(last | {"aux_outputs": [first]}, targets)
-                total = sum(value * (1 + place) for place, (_, value) in enumerate(sorted(losses.items())))
+                total: Any = sum(value * (1 + place) for place, (_, value) in enumerate(sorted(losses.items())))
                 yield losses, torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
 
         expected = list(results())

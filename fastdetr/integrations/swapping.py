@@ -32,7 +32,8 @@ def _blank(mixin: type, base: type) -> Any:
 
 def mix_in(module: nn.Module, mixin: type) -> None:
     """Unlike a replaced `forward` attribute, this survives deepcopy, pickling and DataParallel."""
-    module.__class__ = _subclass(mixin, type(module))
+    base: type = type(module)
+    module.__class__ = _subclass(mixin, base)
 
 
 def is_patched(module: nn.Module) -> bool:

@@ -56,7 +56,8 @@ class _Criterion:
     def forward(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
         renamed = [{"labels": target["class_labels"], "boxes": target["boxes"]} for target in targets]
         padded = packed(renamed, outputs["logits"].device, self.num_classes, "boxes")
-        layers, num_boxes, losses = self.layers(outputs), self.num_boxes(padded.counts), {}
+        layers, num_boxes = self.layers(outputs), self.num_boxes(padded.counts)
+        losses: dict[str, Tensor] = {}
         for shape in dict.fromkeys(layer["logits"].shape for layer in layers.values()):
             alike = {suffix: layer for suffix, layer in layers.items() if layer["logits"].shape == shape}
             losses |= self.score(alike, targets, padded, num_boxes)
@@ -81,6 +82,7 @@ class _Criterion:
             status=status,
             **self.loss_options(),
         )
+        indices = given[1] if given else []
         weights = getattr(self, "weight_dict", None)
         terms = (
             result.terms * constant(tuple(weights[name] for name in self.names), logits.device)[:, None]
@@ -88,18 +90,15 @@ class _Criterion:
             else result.terms
         )
         values, cardinalities = terms.T.flatten().unbind(), result.cardinality_error.unbind()
-        losses = {}
+        losses: dict[str, Tensor] = {}
         for place, (suffix, layer) in enumerate(layers.items()):
             losses |= {name + suffix: values[3 * place + row] for row, name in enumerate(self.names)}
             if "cardinality" in self.losses:
                 losses["cardinality_error" + suffix] = cardinalities[place]
             for name in self.their_losses(layer):
                 counts = [len(target["class_labels"]) for target in targets]
-                indices = (
-                    given[1]
-                    if given
-                    else index_pairs(Assignment(chosen[place], status[place]), counts, logits.shape[2])
-                )  # type: ignore[index]
+                if status is not None:
+                    indices = index_pairs(Assignment(chosen[place], status[place]), counts, logits.shape[2])
                 own = self.get_loss(
                     name, layer, targets, indices, max(1, sum(counts)) if num_boxes is None else num_boxes
                 )

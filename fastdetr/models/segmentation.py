@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastdetr.batch import Batch
 from fastdetr.config import ModelConfig
+from fastdetr.devices import autocast
 from fastdetr.models.detr import DETR, SetPredictor
 from fastdetr.nn.mask_head import AttentionMaps, MaskHead
 from fastdetr.nn.postprocess import binary_masks, panoptic_segments
@@ -38,11 +39,8 @@ class DETRsegm(SetPredictor):
             sizes = enclosing_sizes(samples.mask).tolist()
         strides = self.detr.backbone[0].body.strides
         hidden = features[-1].mask
-        autocast = {
-            "device_type": memory.device.type,
-            "dtype": projected.dtype,
-            "enabled": projected.dtype != decoded.dtype,
-        }
+        # The source may be called after the caller's autocast has ended.
+        dtype = projected.dtype if projected.dtype != decoded.dtype else torch.float32
 
         def own(grid: Tensor, image: int, level: int) -> Tensor:
             height, width = (-(-length // strides[level]) for length in sizes[image])
@@ -56,7 +54,7 @@ class DETRsegm(SetPredictor):
             laterals = [own(features[level].tensors, image, level) for level in (2, 1, 0)]
             if len(queries) == 0:
                 return memory.new_zeros(0, *laterals[-1].shape[2:])
-            with torch.autocast(**autocast):
+            with autocast(memory.device, dtype):
                 padding = None if hidden is None else own(hidden, image, 3)[0]
                 maps = self.bbox_attention(decoded[-1, image, queries], own(memory, image, 3)[0], padding)
                 masks = self.mask_head(own(projected, image, 3), maps, laterals)

@@ -35,6 +35,7 @@ def stored_config(config: ModelConfig) -> dict[str, Any]:
 def read_config(stored: Mapping[str, Any]) -> ModelConfig:
     if stored["format_version"] != FORMAT_VERSION:
         raise ValueError(
-            f"the model has format version {stored['format_version']}, and this fastdetr reads {FORMAT_VERSION}; upgrade it"
+            f"the model has format version {stored['format_version']}, "
+            f"and this fastdetr reads {FORMAT_VERSION}; upgrade it"
         )
     return ModelConfig.from_flags(stored)

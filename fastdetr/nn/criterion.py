@@ -24,7 +24,7 @@ from fastdetr.structures import Assignment, Targets, constant
 
 Losses = dict[str, Tensor]
 TargetDicts = Sequence[Mapping[str, Any]]
-_METHODS = ("get_loss", "loss_labels", "loss_boxes", "loss_lines", "loss_cardinality", "loss_masks")
+_METHODS: tuple[str, ...] = ("get_loss", "loss_labels", "loss_boxes", "loss_lines", "loss_cardinality", "loss_masks")
 _METHODS += ("_get_src_permutation_idx", "_get_tgt_permutation_idx")
 # For each entry of `losses`, its keys and their rows among the op's three terms and two metrics.
 _ROWS = {

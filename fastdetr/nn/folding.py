@@ -113,8 +113,8 @@ def _conv_relu_in_place(
 def residual_block(
     path: Sequence[Unit], shortcut: Unit | None, foldings: Foldings, x: Tensor, keep: Tensor | None, side: Tensor
 ) -> Tensor:
-    """`side` is the shortcut's input. With `keep`, whatever feeds a spatial convolution is zeroed outside the images, as its own
-    zero padding would be for each image alone."""
+    """`side` is the shortcut's input. With `keep`, whatever feeds a spatial convolution is zeroed
+    outside the images, as its own zero padding would be for each image alone."""
     identity = (side, None) if shortcut is None else conv_norm(shortcut, foldings, side)
     for index, unit in enumerate(path):
         keep = subsample(keep, unit.conv.stride[0])

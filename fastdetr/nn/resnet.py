@@ -39,6 +39,7 @@ class Block(nn.Module):
 
 class Stage(nn.Sequential, Checkpointable):
     def forward(self, x: Tensor, foldings: Foldings | None = None, keep: Tensor | None = None) -> Tensor:
+        block: Any
         for block in self:
             x = self.run(block, x, foldings, keep)
             keep = subsample(keep, block.stride)

@@ -48,12 +48,15 @@ def set_loss(
     if status is not None:
         status = status.reshape(query_of_target.shape[:-1])
 
-    predictions = as_layers(logits, 3), as_layers(coords, 3)
-    matching = query_of_target, status, num_boxes, class_weight
+    predictions: tuple[Tensor, Tensor] = as_layers(logits, 3), as_layers(coords, 3)
     if use_kernel("set_loss", logits.device, unsupported_dtype(logits, coords)):
-        terms, metrics, _ = _forward(*predictions, *targets.tensors(), *matching, *kind, giou)
+        terms, metrics, _ = _forward(
+            *predictions, *targets.tensors(), query_of_target, status, num_boxes, class_weight, *kind, giou
+        )
     else:
-        terms, metrics = reference.set_loss(*predictions, targets, *matching, kind, giou)
+        terms, metrics = reference.set_loss(
+            *predictions, targets, query_of_target, status, num_boxes, class_weight, kind, giou
+        )
     if logits.dim() == 4:
         return SetLoss(terms, metrics)
     return SetLoss(terms.view(3, *logits.shape[:-3]), metrics.view(2, *logits.shape[:-3]))

@@ -4,7 +4,8 @@ from torch import Tensor
 from fastdetr.boxes import iou_and_giou
 from fastdetr.structures import Targets
 
-# On a CPU, all but the smallest problems take their real targets a few at a time, so that the temporaries stay in cache.
+# On a CPU, all but the smallest problems take their real targets a few at a time, so that the temporaries stay
+# in cache.
 _PAIRS_PER_CPU_STEP = 1 << 16
 
 

@@ -57,7 +57,8 @@ class GraphedObjective(nn.Module):
         return _Precomputed.apply(loss, gradients, *self.trained.values()), logged
 
     def _loss_and_gradients(self, num_boxes: Tensor, *tensors: Tensor) -> list[Tensor]:
-        # Aliases of the live weights. The parameters' own autograd nodes belong to another stream, and carry DDP's hooks.
+        # Aliases of the live weights. The parameters' own autograd nodes belong to another stream, and carry
+        # DDP's hooks.
         aliases = {name: parameter.detach().requires_grad_() for name, parameter in self.trained.items()}
         loss, logged = torch.func.functional_call(self.eager, aliases, (Batch.from_tensors(*tensors), num_boxes))
         gradients = torch.autograd.grad(loss, list(aliases.values()))

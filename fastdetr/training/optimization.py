@@ -36,8 +36,8 @@ class Optimization:
             self.optimizer = torch.optim.AdamW(settings, weight_decay=config.weight_decay, fused=True)
         else:
             self.optimizer = torch.optim.SGD(settings, momentum=0.9, weight_decay=config.weight_decay, fused=True)
-            for parameter in self.parameters:  # or a skipped first step would leave it uninitialised
-                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+            for tensor in self.parameters:  # or a skipped first step would leave it uninitialised
+                self.optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
 
         self.scales_loss = dtype == torch.float16
         self.loss_scale = self.parameters[0].new_full((), _FIRST_FP16_SCALE if self.scales_loss else 1)
@@ -94,7 +94,8 @@ class Optimization:
         sizes = [[len(group["params"]) for group in side["param_groups"]] for side in (ours, theirs)]
         if sizes[0] != sizes[1] or ("betas" in ours["param_groups"][0]) != ("betas" in theirs["param_groups"][0]):
             raise ValueError(
-                f"the checkpoint's optimiser is of another kind, or has groups of {sizes[1]} tensors for this run's {sizes[0]}"
+                "the checkpoint's optimiser is of another kind, "
+                f"or has groups of {sizes[1]} tensors for this run's {sizes[0]}"
             )
         keys = [key for group in theirs["param_groups"] for key in group["params"]]
         self.optimizer.load_state_dict(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ class Ranks:
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         # Numbers that the hosts know travel between the hosts, and never wait for a GPU.
-        self.host_group = dist.new_group(backend="gloo") if self.count > 1 else None
+        self.host_group: Any = dist.new_group(backend="gloo") if self.count > 1 else None
 
     @property
     def is_first(self) -> bool:

@@ -7,6 +7,8 @@ from fastdetr.config import DEFAULT_WEIGHTS, LETR_SETTINGS
 from fastdetr.training.config import TrainConfig
 
 _TORCHVISION = "https://download.pytorch.org/models/"
+# A run this short ends before regularising pays.
+_SHORT_RUN_EPOCHS = 10
 
 
 class Recipe(NamedTuple):
@@ -17,6 +19,7 @@ class Recipe(NamedTuple):
     backbone_factor: float = 0.1
     class_head_factor: float = 1
     lines: bool = False
+    short_run: dict[str, Any] = {}  # noqa: RUF012
 
 
 _ADAMW = {
@@ -38,7 +41,12 @@ _SGD = {
 _PAPER = Recipe(_ADAMW | {"epochs": 300, "lr_drop": 200, "warmup_steps": 0, "lr_backbone": 1e-5})
 _LETR = Recipe(_ADAMW | {"epochs": 100}, DEFAULT_WEIGHTS, LETR_SETTINGS, lines=True)
 _RECIPES = {
-    "detr": Recipe(_ADAMW | {"epochs": 30}, DEFAULT_WEIGHTS, class_head_factor=10),
+    "detr": Recipe(
+        _ADAMW | {"epochs": 30, "dropout": 0.1},
+        DEFAULT_WEIGHTS,
+        class_head_factor=10,
+        short_run={"augmentation": "flips", "dropout": 0.0},
+    ),
     "letr": _LETR,
     "letr_coarse": _LETR,
     "letr_fine": _LETR._replace(weights=None),
@@ -69,6 +77,8 @@ def completed(config: TrainConfig) -> TrainConfig:
         "lr_class_head": lr * recipe.class_head_factor,
         **recipe.settings,
     }
+    if (config.epochs or defaults["epochs"]) <= _SHORT_RUN_EPOCHS:
+        defaults |= recipe.short_run
     return dataclasses.replace(
         config, **{name: value for name, value in defaults.items() if getattr(config, name) is None}
     )
@@ -81,23 +91,13 @@ def stages(config: TrainConfig) -> list[TrainConfig]:
         return []
     full, folder = completed(config), config.output_dir
     assert full.epochs is not None and full.lr is not None
-    later: dict[str, Any] = {"model": "letr_fine", "backbone_weights": None}
-    return [
-        dataclasses.replace(
-            config,
-            **changes,
-            output_dir=folder / name,
-            resume=str(folder / name) if config.resume and (folder / name / "last").exists() else None,
-        )
-        for name, changes in {
-            "coarse": {"model": "letr_coarse"},
-            "fine": later | {"weights": folder / "coarse/best", "epochs": max(1, round(0.65 * full.epochs))},
-            "focal": later
-            | {
-                "weights": folder / "fine/best",
-                "epochs": max(1, round(0.05 * full.epochs)),
-                "lr": full.lr / 10,
-                "class_loss": "softmax_focal",
-            },
-        }.items()
-    ]
+    later = {"model": "letr_fine", "backbone_weights": None}
+    focal = {"lr": full.lr / 10, "class_loss": "softmax_focal"}
+    changes: dict[str, dict[str, Any]] = {
+        "coarse": {"model": "letr_coarse"},
+        "fine": {**later, "weights": folder / "coarse/best", "epochs": max(1, round(0.65 * full.epochs))},
+        "focal": {**later, **focal, "weights": folder / "fine/best", "epochs": max(1, round(0.05 * full.epochs))},
+    }
+    for name, own in changes.items():
+        own["resume"] = folder / name if config.resume and (folder / name / "last").exists() else None
+    return [dataclasses.replace(config, **own, output_dir=folder / name) for name, own in changes.items()]

@@ -58,7 +58,8 @@ class Tally:
                 )
             if position.skips_in_a_row >= self.most_skips:
                 raise FloatingPointError(
-                    f"{self.most_skips} steps in a row had a non-finite loss or gradient; check those images, or lower lr"
+                    f"{self.most_skips} steps in a row had a non-finite loss or gradient; "
+                    "check those images, or lower lr"
                 )
         good = rows[rows[:, -1] == 0, :-1]
         if len(good) == 0:

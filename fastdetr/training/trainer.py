@@ -108,7 +108,8 @@ class _Run:
         self.ranks.wait()  # every rank has seen the folder as it was
         if position.epoch >= config.epochs:
             logger.warning(
-                f"this run has already finished its {config.epochs} epochs; to go on, pass it as resume with more epochs"
+                f"this run has already finished its {config.epochs} epochs; "
+                "to go on, pass it as resume with more epochs"
             )
             if (
                 self.ranks.is_first
@@ -218,7 +219,8 @@ class _Run:
         report, predictor = self._evaluate(self._kept_model())
         position.history.append(entry | log_files.metric_entries(report.metrics) | closing)
         logger.info(
-            f"epoch {position.epoch + 1}/{config.epochs}  loss {entry.get('train_loss', float('nan')):.3f}  {report.summary()}"
+            f"epoch {position.epoch + 1}/{config.epochs}  loss "
+            f"{entry.get('train_loss', float('nan')):.3f}  {report.summary()}"
         )
         if position.best is None or report.metrics[report.headline] >= position.best:
             position.best = report.metrics[report.headline]

@@ -80,7 +80,8 @@ def _entry(name: str, weights: str, backbone: str, dilation: bool = False, masks
 
     chosen: Any = panoptic_entry if masks else entry
     chosen.__name__ = chosen.__qualname__ = name
-    chosen.__doc__ = f"DETR on {backbone}{', dilated' * dilation}{', for panoptic segmentation' * masks}; trained on COCO if `pretrained`."
+    variant = ", dilated" * dilation + ", for panoptic segmentation" * masks
+    chosen.__doc__ = f"DETR on {backbone}{variant}; trained on COCO if `pretrained`."
     return chosen
 
 

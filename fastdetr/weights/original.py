@@ -73,7 +73,8 @@ def read(state: State, args: Any, path: Path, overrides: Mapping[str, Any]) -> t
     if assumed:
         settings = ", ".join(f"{name}={value}" for name, value in assumed.items())
         logger.warning(f"{path.name} has no args, so it is loaded with {settings}; pass these if they differ")
-    # The original gives any COCO-format data 91 classes. Only its released files, which have no args, are surely COCO's.
+    # The original gives any COCO-format data 91 classes. Only its released files, which have no args, are
+    # surely COCO's.
     is_coco = classes == _COCO_CLASSES and architecture == "detr" and not flags
     guessed = class_settings(classes, masks, coco_names() if is_coco else ["line"] if lines and classes == 1 else None)
     config = ModelConfig.from_flags(

@@ -33,7 +33,8 @@ def from_pretrained(source: str | os.PathLike[str], **overrides: Any) -> Detecto
     stored, state = _read(path, overrides)
     if (stored.backbone == "custom") != (backbone is not None):
         raise ValueError(
-            f"backbone=module is needed for a model saved with a custom backbone, and only then; {source} has {stored.backbone}"
+            "backbone=module is needed for a model saved with a custom backbone, "
+            f"and only then; {source} has {stored.backbone}"
         )
     with _SkipRandomInit():
         model = models.build(stored, backbone)

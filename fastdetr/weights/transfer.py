@@ -75,11 +75,13 @@ def _start_fine_stage(coarse: State, model: Detector) -> None:
 def _report(old: ModelConfig, new: ModelConfig, kept: dict[int, int]) -> None:
     if len(kept) != old.num_classes or len(kept) != new.num_classes:
         logger.warning(
-            f"the class head goes from {old.num_classes} to {new.num_classes} classes; {len(kept)} keep their weights, and the rest need training"
+            f"the class head goes from {old.num_classes} to {new.num_classes} classes; "
+            f"{len(kept)} keep their weights, and the rest need training"
         )
     if old.num_queries != new.num_queries and old.architecture == new.architecture:
         logger.warning(
-            f"the queries go from {old.num_queries} to {new.num_queries}; the first {min(old.num_queries, new.num_queries)} keep their weights"
+            f"the queries go from {old.num_queries} to {new.num_queries}; "
+            f"the first {min(old.num_queries, new.num_queries)} keep their weights"
         )
     if new.masks and not old.masks:
         logger.warning("the mask head is new and needs training")

@@ -182,11 +182,13 @@ def test_hubconf_works_from_a_zip_archive(tmp_path):
     code = """
 import sys, torch
 sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
-model, postprocess = torch.hub.load("repo", "detr_resnet101_dc5", source="local", num_classes=4, return_postprocessor=True, backbone_weights="none")
+options = dict(source="local", return_postprocessor=True, backbone_weights="none")
+model, postprocess = torch.hub.load("repo", "detr_resnet101_dc5", num_classes=4, **options)
 import fastdetr, fastdetr.kernels.attention
-assert "repo" in fastdetr.kernels.attention.__file__ and fastdetr.kernels.attention.tiling("set_loss", torch.device("cpu"))
+assert "repo" in fastdetr.kernels.attention.__file__
+assert fastdetr.kernels.attention.tiling("set_loss", torch.device("cpu"))
 print(postprocess(model(torch.zeros(1, 3, 64, 64)), torch.tensor([[64, 64]]))[0]["boxes"].shape)
-print(torch.hub.load("repo", "detr_resnet50_panoptic", source="local", threshold=0.7, return_postprocessor=True, backbone_weights="none")[1].threshold)
+print(torch.hub.load("repo", "detr_resnet50_panoptic", threshold=0.7, **options)[1].threshold)
 """
     assert (
         subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "torch.Size([100, 4])\n0.7\n"

@@ -36,7 +36,8 @@ import sys, torch
 sys.modules["triton"] = sys.modules["fastdetr._solver"] = None
 import fastdetr
 model = fastdetr.models.build(fastdetr.ModelConfig(backbone="resnet18", enc_layers=1, dec_layers=1))
-print(fastdetr.HungarianMatcher()(model(torch.zeros(1, 3, 32, 32)), [dict(labels=torch.tensor([1]), boxes=torch.rand(1, 4))])[0][1])
+targets = [dict(labels=torch.tensor([1]), boxes=torch.rand(1, 4))]
+print(fastdetr.HungarianMatcher()(model(torch.zeros(1, 3, 32, 32)), targets)[0][1])
 assert not {"hotcoco", "tyro", "transformers", "matplotlib", "fastdetr.cli"} & set(sys.modules)
 """)
     assert done.stdout == "tensor([0])\n", done.stderr
