@@ -22,3 +22,5 @@ from .weights.entries import detr_resnet101 as detr_resnet101
 from .weights.entries import detr_resnet101_dc5 as detr_resnet101_dc5
 from .weights.entries import detr_resnet101_panoptic as detr_resnet101_panoptic
 from .weights.pretrained import from_pretrained as from_pretrained
+
+__version__: str

@@ -4,6 +4,7 @@ import functools
 import gc
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,29 +15,23 @@ from fastdetr.data.split import Classes, ImageRecord, Objects, Split
 from fastdetr.files import read_json
 
 _OTHER_TASKS = ("captions", "person_keypoints", "image_info", "stuff")
-_USUAL_NAMES = ("instances", "annotations", "labels", "result", "coco", "lines", "panoptic")
+_USUAL_WORDS = {"instances", "annotation", "annotations", "labels", "result", "coco", "lines", "panoptic"}
 
 
 def find(root: Path, wanted: Wanted, images_root: Path | None = None) -> Splits:
+    if root.is_file():
+        name = split_word(root.stem) or "all"
+        return {name: functools.partial(_read_one_of, [root], name, images_root or root.parent, wanted)}
     candidates: dict[str, list[Path]] = {}
-    for path in (
-        [root]
-        if root.is_file()
-        else visible([*root.glob("*.json"), *root.glob("*/*.json"), *root.glob("*/annotations/*.json")])
-    ):
-        is_usual = (
-            root.is_file()
-            or path.parent.name == "annotations"
-            or any(word in path.stem.lower() for word in _USUAL_NAMES)
-        )
-        word = split_word(path.stem) or (
-            is_usual and split_word(str(path.parent.relative_to(root if root.is_dir() else root.parent)))
-        )
-        if (word or is_usual) and not path.name.startswith(_OTHER_TASKS) and "categories" not in path.stem:
+    for path in visible([*root.glob("*.json"), *root.glob("*/*.json"), *root.glob("*/annotations/*.json")]):
+        words = set(re.findall("[a-z]+", path.stem.lower()))
+        is_usual = path.parent.name == "annotations" or bool(words & _USUAL_WORDS)
+        word = split_word(path.stem) or (is_usual and split_word(str(path.parent.relative_to(root))))
+        if (word or is_usual) and not path.name.startswith(_OTHER_TASKS) and "categories" not in words:
             candidates.setdefault(word or "all", []).append(path)
     if len(candidates) > 1:
         candidates.pop("all", None)
-    base = images_root or (root if root.is_dir() else root.parent)
+    base = images_root or root
     return {name: functools.partial(_read_one_of, paths, name, base, wanted) for name, paths in candidates.items()}
 
 
@@ -89,7 +84,7 @@ def _read(path: Path, name: str, root: Path, wanted: Wanted) -> Split:
         return Split(name, classes, images, objects, "lines" if wanted.lines else "boxes")
     except KeyError as error:
         raise ValueError(f"{path}: an image, annotation or category has no {error}") from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
@@ -112,7 +107,11 @@ def _classes(categories: list[Any], annotations: list[Any], panoptic: bool) -> C
     if all(_key(category["id"]).isdecimal() for category in kept):
         kept.sort(key=lambda category: int(category["id"]))
     stuff = [index for index, category in enumerate(kept) if not int(category["isthing"])] if panoptic else None
-    return Classes([category["id"] for category in kept], [str(category["name"]).strip() for category in kept], stuff)
+    return Classes(
+        [category["id"] for category in kept],
+        [str(category["name"] or category["id"]).strip() for category in kept],
+        stuff,
+    )
 
 
 def _image_folder(entries: list[Any], path: Path, name: str, root: Path) -> Path:

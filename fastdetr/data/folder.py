@@ -8,7 +8,7 @@ import numpy as np
 
 from fastdetr.data import coco, voc, yolo
 from fastdetr.data.images import image_size
-from fastdetr.data.layout import Splits, Wanted, role_of
+from fastdetr.data.layout import Splits, Wanted, role_of, visible
 from fastdetr.data.split import Split, some_names
 from fastdetr.log import logger, progress
 
@@ -34,7 +34,9 @@ class DataFolder:
                 if self.root.suffix == ".json"
                 else yolo.find(self.root, wanted)
             )
-        return coco.find(self.root, wanted, images_root) or yolo.find(self.root, wanted) or voc.find(self.root, wanted)
+        found = coco.find(self.root, wanted, images_root) or yolo.find(self.root, wanted) or voc.find(self.root, wanted)
+        others = visible(list(self.root.glob("*.json")))
+        return found or (coco.find(others[0], wanted, images_root) if len(others) == 1 else {})
 
     def name_of(self, *wishes: str) -> str | None:
         """The split for the first wish that has one, by its own name or by its role: train, val or test."""

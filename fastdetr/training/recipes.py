@@ -44,6 +44,7 @@ _RECIPES = {
     "detr": Recipe(
         _ADAMW | {"epochs": 30, "dropout": 0.1},
         DEFAULT_WEIGHTS,
+        backbone_factor=0.3,
         class_head_factor=10,
         short_run={"augmentation": "flips", "dropout": 0.0},
     ),

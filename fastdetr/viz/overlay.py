@@ -83,7 +83,7 @@ def attention_sheet(pixels: Tensor, result: Mapping[str, Any], points: Sequence[
     tiles = []
     for weights, (title, shape) in zip(maps, subjects, strict=False):
         tile = small.point(lambda value: value // 2)
-        heat = Image.fromarray((255 * (weights / weights.max()).sqrt()).byte().numpy()).resize(
+        heat = Image.fromarray((255 * weights / weights.max()).byte().numpy()).resize(
             tile.size, Image.Resampling.BILINEAR
         )
         tile.paste((255, 230, 0), mask=heat)

@@ -352,3 +352,22 @@ def test_gpu_steps_synchronise_only_to_log(data, tmp_path, monkeypatch, precisio
         )["train_loss"]
         > 0
     )
+
+
+@pytest.mark.gpu
+def test_graphed_bf16_training_on_real_images_follows_the_reference_backend(test_data, tmp_path):
+    curves = []
+    for backend in ("fused", "reference"):
+        settings = dict(
+            device="cuda", image_size=320, epochs=25, eval_every=25, lr_backbone=None, hidden_dim=256, nheads=8
+        )
+        with fastdetr.backend(backend):
+            fit(
+                test_data / "data/coco",
+                tmp_path / backend,
+                **settings,
+                cuda_graphs=backend == "fused",
+                val_split="train",
+            )
+        curves.append([entry["train_loss"] for entry in read_lines(tmp_path / backend / "log.txt")])
+    assert curves[0][-1] < curves[0][0] and curves[0] == pytest.approx(curves[1], rel=0.1)
