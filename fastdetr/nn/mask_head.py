@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _GROUPS = 8
+_ATTENTION_GAIN = 10_000
+_BACKGROUND_LOGIT = -2
 
 
 class AttentionMaps(nn.Module):
@@ -18,7 +20,7 @@ class AttentionMaps(nn.Module):
         self.heads = heads
         self.q_linear, self.k_linear = nn.Linear(hidden_dim, hidden_dim), nn.Linear(hidden_dim, hidden_dim)
         for layer in (self.q_linear, self.k_linear):
-            nn.init.xavier_uniform_(layer.weight)
+            nn.init.xavier_uniform_(layer.weight, gain=2)
             nn.init.zeros_(layer.bias)
 
     def forward(self, queries: Tensor, memory: Tensor, hidden: Tensor | None) -> Tensor:
@@ -50,6 +52,12 @@ class MaskHead(nn.Module):
             if isinstance(module, nn.Conv2d) and module.bias is not None:
                 nn.init.kaiming_uniform_(module.weight, a=1)
                 nn.init.zeros_(module.bias)
+        # The attention maps sum to 1 over thousands of entries. At the usual scale they would vanish beside
+        # the image's features, and a short run would learn one mask for all queries.
+        self.get_parameter("lay1.weight").data[:, hidden_dim:] *= _ATTENTION_GAIN
+        # Starting near "background" keeps the first steps from silencing the last ReLUs to get there.
+        self.out_lay.weight.data *= 0.1
+        self.get_parameter("out_lay.bias").data.fill_(_BACKGROUND_LOGIT)
 
     def forward(self, projected: Tensor, attention_maps: Tensor, laterals: Sequence[Tensor]) -> Tensor:
         """One image's maps, each [1, C, H, W], and its queries' attention maps, to logits [N, H/4, W/4]."""
