@@ -1,6 +1,6 @@
 """Classification losses from integer labels, one value per row of logits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -38,29 +38,50 @@ def softmax_loss(logits: Tensor, labels: Tensor, kind: ClassLoss) -> Tensor:
 
 def sigmoid_loss(logits: Tensor, labels: Tensor, iou: Tensor | None, kind: ClassLoss) -> Tensor:
     """Summed over classes. `labels` [...] is -1 for no object; `iou` [...] is a constant."""
-    # On a CPU, pieces that fit in cache are several times as fast as the whole.
-    if logits.is_cpu and logits.numel() > 2 * _LOGITS_PER_CPU_STEP and not torch.compiler.is_compiling():
-        rows = max(1, _LOGITS_PER_CPU_STEP // logits.shape[-1])
-        as_negatives = torch.cat([_negative(part, kind).sum(1) for part in logits.flatten(0, -2).split(rows)]).view(
-            labels.shape
-        )
-    else:
-        as_negatives = _negative(logits, kind).sum(-1)
     at_label = logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
     is_object = labels >= 0
     weight = {"focal": 1 - kind.alpha, "varifocal": kind.alpha, "iou_bce": 1.0}[kind.name]
-    return (as_negatives - _negative(at_label, kind) * is_object) * weight + _positive(at_label, iou, kind) * is_object
+    return (_as_negatives(logits, kind) - _as_negatives(at_label[..., None], kind) * is_object) * weight + _positive(
+        at_label, iou, kind
+    ) * is_object
 
 
 def binary_loss(logits: Tensor, truth: Tensor, kind: ClassLoss) -> Tensor:
     """The focal loss of each entry, for `truth` of zeros and ones. The positive class mirrors the negative."""
-    return (1 - kind.alpha + truth * (2 * kind.alpha - 1)) * _negative(logits * (1 - 2 * truth), kind)
+    return (1 - kind.alpha + truth * (2 * kind.alpha - 1)) * _as_negatives((logits * (1 - 2 * truth))[..., None], kind)
 
 
-def _negative(logits: Tensor, kind: ClassLoss) -> Tensor:
-    """Before its constant weight."""
-    p = (logits.detach() if kind.name == "varifocal" else logits).sigmoid()
-    return p**kind.gamma * F.softplus(logits)
+def _as_negatives(logits: Tensor, kind: ClassLoss) -> Tensor:
+    return _Negatives.apply(logits, kind.gamma, kind.name == "varifocal")
+
+
+class _Negatives(torch.autograd.Function):
+    """The sum of p^gamma softplus(x) over the last dimension; varifocal holds the first factor constant.
+
+    Nearly every logit is a negative, so this is most of a sigmoid loss's time. Autograd would keep four
+    full-size tensors; this keeps only the slope, and on a CPU works in pieces that stay in cache.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, gamma: float, constant_focus: bool) -> Tensor:
+        rows = logits.reshape(-1, logits.shape[-1])
+        in_pieces = logits.is_cpu and not torch.compiler.is_compiling()
+        pieces = rows.split(max(1, _LOGITS_PER_CPU_STEP // rows.shape[1])) if in_pieces else [rows]
+        sums, slopes, first = [], torch.empty_like(rows), 0
+        for x in pieces:
+            not_p = (-x).sigmoid_()
+            p, softplus = 1 - not_p, torch.maximum(not_p.clamp(min=1e-30).log_().neg_(), x)
+            focus = p**gamma
+            slope = p if constant_focus else p.addcmul_(not_p, softplus, value=gamma)
+            slopes[first : first + len(x)] = slope.mul_(focus)
+            sums.append(focus.mul_(softplus).sum(1))
+            first += len(x)
+        ctx.save_for_backward(slopes.view(logits.shape))
+        return torch.cat(sums).view(logits.shape[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * grad[..., None], None, None
 
 
 def _positive(logits: Tensor, iou: Tensor | None, kind: ClassLoss) -> Tensor:
