@@ -92,13 +92,14 @@ def test_killed_at_random_moments_it_resumes_to_the_same_weights(data, tmp_path)
             "-m",
             "fastdetr",
             "train",
-            *flags(data=data, output_dir=tmp_path / name, checkpoint_minutes=0, epochs=3, ema=0.9, log_every=1),
+            *flags(data=data, output_dir=tmp_path / name, checkpoint_minutes=0, epochs=4, ema=0.9, log_every=1),
         ]
 
     environment, rng = os.environ | {"OMP_NUM_THREADS": "1"}, random.Random(0)
     subprocess.run(command("whole"), env=environment, check=True)
     steps = tmp_path / "killed/steps.jsonl"
-    for number, after in [(signal.SIGKILL, 1), (signal.SIGTERM, 3), (signal.SIGKILL, 6), (signal.SIGINT, 8)]:
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
+        after = len(read_lines(steps)) + 1
         with subprocess.Popen(command("killed"), env=environment) as process:
             while len(read_lines(steps)) < after and process.poll() is None:
                 time.sleep(0.01)
