@@ -38,50 +38,54 @@ def softmax_loss(logits: Tensor, labels: Tensor, kind: ClassLoss) -> Tensor:
 
 def sigmoid_loss(logits: Tensor, labels: Tensor, iou: Tensor | None, kind: ClassLoss) -> Tensor:
     """Summed over classes. `labels` [...] is -1 for no object; `iou` [...] is a constant."""
-    at_label = logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+    as_negatives, at_label = _Negatives.apply(logits, labels.clamp(min=0)[..., None], kind)
     is_object = labels >= 0
     weight = {"focal": 1 - kind.alpha, "varifocal": kind.alpha, "iou_bce": 1.0}[kind.name]
-    return (_as_negatives(logits, kind) - _as_negatives(at_label[..., None], kind) * is_object) * weight + _positive(
+    return (as_negatives - _as_negative(at_label, kind) * is_object) * weight + _positive(
         at_label, iou, kind
     ) * is_object
 
 
 def binary_loss(logits: Tensor, truth: Tensor, kind: ClassLoss) -> Tensor:
     """The focal loss of each entry, for `truth` of zeros and ones. The positive class mirrors the negative."""
-    return (1 - kind.alpha + truth * (2 * kind.alpha - 1)) * _as_negatives((logits * (1 - 2 * truth))[..., None], kind)
+    return (1 - kind.alpha + truth * (2 * kind.alpha - 1)) * _as_negative(logits * (1 - 2 * truth), kind)
 
 
-def _as_negatives(logits: Tensor, kind: ClassLoss) -> Tensor:
-    return _Negatives.apply(logits, kind.gamma, kind.name == "varifocal")
+def _as_negative(logits: Tensor, kind: ClassLoss) -> Tensor:
+    return _Negatives.apply(logits[..., None], None, kind)[0]
 
 
 class _Negatives(torch.autograd.Function):
     """The sum of p^gamma softplus(x) over the last dimension; varifocal holds the first factor constant.
 
     Nearly every logit is a negative, so this is most of a sigmoid loss's time. Autograd would keep four
-    full-size tensors; this keeps only the slope, and on a CPU works in pieces that stay in cache.
+    full-size tensors; this keeps only the slope, and on a CPU works in pieces that stay in cache. It also
+    picks each row's logit at `column`, so that both gradients share one tensor.
     """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, gamma: float, constant_focus: bool) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, column: Tensor | None, kind: ClassLoss) -> tuple[Tensor, Tensor | None]:
+        gamma, constant_focus = kind.gamma, kind.name == "varifocal"
         rows = logits.reshape(-1, logits.shape[-1])
         in_pieces = logits.is_cpu and not torch.compiler.is_compiling()
         pieces = rows.split(max(1, _LOGITS_PER_CPU_STEP // rows.shape[1])) if in_pieces else [rows]
         sums, slopes, first = [], torch.empty_like(rows), 0
         for x in pieces:
             not_p = (-x).sigmoid_()
-            p, softplus = 1 - not_p, torch.maximum(not_p.clamp(min=1e-30).log_().neg_(), x)
+            p, softplus = 1 - not_p, not_p.clamp(min=1e-30).log_().neg_().clamp_(min=x)
             focus = p**gamma
             slope = p if constant_focus else p.addcmul_(not_p, softplus, value=gamma)
             slopes[first : first + len(x)] = slope.mul_(focus)
             sums.append(focus.mul_(softplus).sum(1))
             first += len(x)
-        ctx.save_for_backward(slopes.view(logits.shape))
-        return torch.cat(sums).view(logits.shape[:-1])
+        ctx.save_for_backward(slopes.view(logits.shape), column)
+        return torch.cat(sums).view(logits.shape[:-1]), None if column is None else logits.gather(-1, column)[..., 0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * grad[..., None], None, None
+    def backward(ctx: Any, grad_sums: Tensor, grad_picked: Tensor) -> tuple[Tensor | None, ...]:
+        slopes, column = ctx.saved_tensors
+        grad = slopes * grad_sums[..., None]
+        return grad if column is None else grad.scatter_add_(-1, column, grad_picked[..., None]), None, None
 
 
 def _positive(logits: Tensor, iou: Tensor | None, kind: ClassLoss) -> Tensor:
