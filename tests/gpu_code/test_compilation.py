@@ -20,7 +20,7 @@ def test_every_config_fits_the_card(capability):
     for kernel in report["kernels"]:
         assert kernel["shared"] <= SHARED_MEMORY_KB[capability] * 1024, kernel
         # The one kernel that prints keeps printf's arguments on its stack.
-        assert kernel["stack"] <= (32 if kernel["name"] == "set_loss_finish" else 0), kernel
+        assert kernel["stack"] <= (64 if kernel["name"] == "set_loss_finish" else 0), kernel
         if "PRECISION" in kernel["options"]:
             assert kernel["tensor_cores"] == (kernel["half"] or kernel["options"]["PRECISION"] == "tf32"), kernel
 

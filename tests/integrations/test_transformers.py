@@ -118,7 +118,8 @@ def assert_agree(model, given, monkeypatch):
             monkeypatch.setattr(module, "linear_sum_assignment", None)
     actual, grads = step(patched, given)
     torch.testing.assert_close(actual.loss, expected.loss, rtol=1e-4, atol=0)
-    torch.testing.assert_close(actual.get("loss_dict"), expected.get("loss_dict"), rtol=1e-4, atol=1e-6)
+    terms = actual.get("loss_dict"), expected.get("loss_dict")
+    torch.testing.assert_close(*terms, rtol=1e-4, atol=1e-6)
     assert grads.keys() == expected_grads.keys() and list(patched.state_dict()) == list(model.state_dict())
     largest = max(grad.norm() for grad in expected_grads.values())
     for name, grad in expected_grads.items():
@@ -133,7 +134,13 @@ def test_losses_and_gradients_stay_and_scipy_goes(case, auxiliary_loss, monkeypa
         with pytest.raises(TypeError):  # it fails unpatched too
             step(build(case, auxiliary_loss=True), inputs(case))
         return
-    report = "\n".join(assert_agree(build(case, auxiliary_loss=auxiliary_loss), inputs(case), monkeypatch).patch_report)
+    model, given = build(case, auxiliary_loss=auxiliary_loss), inputs(case)
+    if case.startswith("d-fine"):
+        # This random network's gradients move by 1% when its features move by one fp32 rounding step.
+        backbone = model.model.backbone.double()
+        backbone.register_forward_pre_hook(lambda _, given: (given[0].double(), *given[1:]))
+        backbone.register_forward_hook(lambda _, __, levels: [(grid.float(), mask) for grid, mask in levels])
+    report = "\n".join(assert_agree(model, given, monkeypatch).patch_report)
     assert "fused loss" in report and ("folded and channels-last" in report) == (case not in ("yolos", "lw"))
 
 
