@@ -207,11 +207,13 @@ class Run:
             list(range(first, min(first + size, len(self.val_split)))) for first in range(0, len(self.val_split), size)
         ]
         samples = self._samples(objective.model, self.val_split, "none")
-        total = torch.zeros(len(objective.names), device=device)
-        for batch in load(
-            samples, 0, batches[self.ranks.rank :: self.ranks.count], self.loop.workers, self.loop.on_gpu
-        ):
-            total += objective(batch.to(device), torch.full((), max(1.0, sum(batch.counts)), device=device))[1]
+        own = batches[self.ranks.rank :: self.ranks.count]
+        # A run resumed after an epoch's last step learns the losses' names only here, so every rank runs a batch.
+        rows = [
+            objective(batch.to(device), torch.full((), max(1.0, sum(batch.counts)), device=device))[1]
+            for batch in load(samples, 0, own or batches[:1], self.loop.workers, self.loop.on_gpu)
+        ]
+        total = torch.stack(rows)[: len(own)].sum(0)
         return {
             name: value / len(batches)
             for name, value in zip(objective.names, self.ranks.add_up(total.tolist()), strict=True)

@@ -372,3 +372,16 @@ def test_graphed_bf16_training_on_real_images_follows_the_reference_backend(test
             )
         curves.append([entry["train_loss"] for entry in read_lines(tmp_path / backend / "log.txt")])
     assert curves[0][-1] < curves[0][0] and curves[0] == pytest.approx(curves[1], rel=0.1)
+
+
+def test_the_papers_recipe_resumes_from_an_epochs_last_step(data, tmp_path, monkeypatch):
+    from fastdetr.training.run import Run
+
+    def killed(self):
+        raise KeyboardInterrupt
+
+    settings = dict(coco_path=data, epochs=1, batch_size=8, checkpoint_minutes=0)
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(Run, "_end_epoch", killed)
+        fit(None, tmp_path, **settings)
+    assert fit(None, tmp_path, **settings)["test_loss"] > 0
