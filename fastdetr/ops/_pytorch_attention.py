@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdetr.reference import attention as reference
-from fastdetr.reference.dropout import draw_keys
 
 _SCORES_PER_STEP = 1 << 20
 
@@ -53,9 +52,7 @@ def attention_on_cpu(
             out = pytorch_attention(*cropped, key_mask, query_mask, pairs, 0, scale)
         else:
             heads = max(1, _SCORES_PER_STEP // (queries * keys))
-            noise = draw_keys(
-                1, q.shape[1], reference.padded_length(queries) + reference.padded_length(keys), device=q.device
-            )
+            noise = reference.draw_dropout_keys(*cropped[:2])
             split_q, split_k, split_v, split_noise = (tensor.split(heads, 1) for tensor in (*cropped, noise))
             split_pairs = [None] * len(split_q) if pairs is None else pairs.split(heads, 1)
             parts = zip(split_q, split_k, split_v, split_pairs, split_noise, strict=True)

@@ -8,7 +8,7 @@ from fastdetr.ops._library import autocast_dtype, check_dropout, define, differe
 from fastdetr.ops._pytorch_attention import attention_on_cpu, pytorch_attention
 from fastdetr.reference import attention as reference
 from fastdetr.reference.attention import padded_length
-from fastdetr.reference.dropout import draw_keys, kernel_arguments
+from fastdetr.reference.dropout import kernel_arguments
 
 MAX_HEAD_SIZE = 128
 _PRODUCTS_WORTH_CROPPING = 1 << 24
@@ -46,8 +46,7 @@ def attention(
     )
     if auto and not fused and not (q.is_cpu and dropout_p > 0):
         return pytorch_attention(q, k, v, *masks, dropout_p, scale)
-    key_count = padded_length(q.shape[2]) + padded_length(k.shape[2])
-    dropout_keys = draw_keys(*q.shape[:2], key_count, device=q.device) if dropout_p > 0 else None
+    dropout_keys = reference.draw_dropout_keys(q, k) if dropout_p > 0 else None
     if not fused:
         return reference.attention(q, k, v, *masks, dropout_keys, dropout_p, scale)
     if scale <= 0:  # the kernel scales after taking maxima

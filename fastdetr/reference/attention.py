@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from fastdetr.reference.dropout import keep_mask, keep_scale
+from fastdetr.reference.dropout import draw_keys, keep_mask, keep_scale
 
 
 def hidden_pairs(key_padding_mask: Tensor | None, attn_mask: Tensor | None) -> Tensor | None:
@@ -46,3 +46,7 @@ def attention(
 def padded_length(length: int) -> int:
     """Per-token side arrays hold whole tiles, so that the kernels read them without masks."""
     return (length + 127) // 128 * 128
+
+
+def draw_dropout_keys(q: Tensor, k: Tensor) -> Tensor:
+    return draw_keys(*q.shape[:2], padded_length(q.shape[2]) + padded_length(k.shape[2]), device=q.device)
