@@ -38,11 +38,15 @@ def current_backend() -> str:
     return _checked(_backend, "FASTDETR_BACKEND")
 
 
+def on_host(tensor: torch.Tensor) -> bool:
+    """Whether Python may look at the tensor's values, with no device to wait for and no compiler tracing."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 def prefers_onednn(tensor: torch.Tensor) -> bool:
     """Whether to call oneDNN directly. Compilers and exporters get plain ops, and choose for themselves."""
     return (
-        not torch.compiler.is_compiling()
-        and tensor.is_cpu
+        on_host(tensor)
         and tensor.dtype == torch.float32
         and tensor.numel() > 0
         and _backend == "auto"

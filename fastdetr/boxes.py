@@ -1,5 +1,7 @@
 """Box geometry. Coordinates come first here, [4, ...], so that every operation is a dense one."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,28 +15,50 @@ def corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return centre.add(size, alpha=-0.5), centre.add(size, alpha=0.5)
 
 
-def iou_and_giou(first: Tensor, second: Tensor, gaps: Tensor) -> tuple[Tensor, Tensor]:
-    """Of broadcastable (cx, cy, w, h) boxes [4, ...], given `gaps` = |first - second|, which L1 needs too.
-    Empty boxes give finite values and gradients.
+class Overlap(NamedTuple):
+    """How two boxes lie; GIoU is `iou - slack`. Empty boxes give finite values and slopes. Not for autograd."""
 
-    Along an axis, let r be the larger of the centres' distance and half the sizes' difference. Then
-    the overlap is the mean size less r, and the hull the mean size plus r. That takes half the
-    operations of comparing corners.
-    """
-    offset, growth = gaps.chunk(2)
-    first_size, second_size = first[2:], second[2:]
-    reach = torch.maximum(offset, growth * 0.5)
-    mean_size = first_size.lerp(second_size, 0.5)
-    shared, hull = _area((mean_size - reach).clamp(min=0)), _area(mean_size + reach)
-    union = _area(first_size) + _area(second_size) - shared
-    iou = shared / _divisor(union)
-    return iou, iou - (hull - union) / _divisor(hull)
+    iou: Tensor
+    slack: Tensor  # the part of the hull that neither box covers
+    size: Tensor  # the first box's, [2, ...] like the next two
+    inner: Tensor  # the intersection's sides, negative where the boxes are apart
+    outer: Tensor  # the hull's
+    union: Tensor  # as a divisor: 1 where it is empty
+    hull: Tensor  # likewise
+
+    @classmethod
+    def of(cls, first: Tensor, second: Tensor, gaps: Tensor) -> "Overlap":
+        """Of broadcastable (cx, cy, w, h) boxes [4, ...], given `gaps` = |first - second|, which L1 needs too.
+
+        Along an axis, let r be the larger of the centres' distance and half the sizes' difference. Then
+        the intersection is the mean size less r, and the hull the mean size plus r. That takes half the
+        operations of comparing corners.
+        """
+        size, other_size = first[2:], second[2:]
+        mean_size = size.lerp(other_size, 0.5)
+        inner = (mean_size - gaps[:2]).clamp_max_(size).clamp_max_(other_size)
+        outer = inner.lerp(mean_size, 2)
+        shared, hull = _area(inner.relu()), _area(outer)
+        union = (_area(size) - shared).addcmul_(*other_size.unbind())
+        uncovered = hull - union
+        union, hull = torch.threshold_(union, EMPTY_AREA, 1), torch.threshold_(hull, EMPTY_AREA, 1)
+        return cls(shared.div_(union), uncovered.div_(hull), size, inner, outer, union, hull)
+
+    def loss_slopes(self, difference: Tensor) -> tuple[Tensor, Tensor]:
+        """Of 1 - GIoU by the first box's centre and size, given first - second. Two ends that tie take half each."""
+        per_union, per_hull = self.union.reciprocal(), self.hull.reciprocal()
+        by_union = (self.iou * per_union).sub_(per_hull)
+        against_inner = self.inner.flip(0).relu_().mul_(per_union.add_(by_union)).masked_fill_(self.inner < 0, 0)
+        by_outer = self.outer.flip(0).mul_(per_hull.addcmul_(self.slack, per_hull, value=-1))
+        # An end moves the hull where it lies outside the other box's end, and else the intersection.
+        offset, growth = difference.chunk(2)
+        half_sum = by_outer.lerp(against_inner, 0.5)
+        by_high = offset.add(growth, alpha=0.5).sign_().mul_(half_sum)
+        by_low = offset.sub(growth, alpha=0.5).sign_().mul_(half_sum)
+        by_centre = by_high + by_low
+        by_size = by_outer.sub_(half_sum).add_(by_high.sub_(by_low), alpha=0.5).addcmul_(self.size.flip(0), by_union)
+        return by_centre, by_size
 
 
 def _area(size: Tensor) -> Tensor:
-    width, height = size.unbind()
-    return width * height
-
-
-def _divisor(area: Tensor) -> Tensor:
-    return torch.nn.functional.threshold(area, EMPTY_AREA, 1.0)
+    return torch.mul(*size.unbind())

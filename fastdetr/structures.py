@@ -125,17 +125,15 @@ class Targets:
         capacity = max(counts) if capacity is None else capacity
         if max(counts) > capacity:
             raise ValueError(f"image {counts.index(max(counts))} has {max(counts)} objects; capacity is {capacity}")
-        numbers = torch.arange(capacity + 1, device=objects[0][1].device)
-        blank_labels, blank_coords = numbers.new_zeros(capacity), numbers.new_zeros(capacity, 4, dtype=torch.float32)
-        label_parts, coord_parts = [], []
-        for count, (labels, coords) in zip(counts, objects, strict=True):
-            label_parts += [labels, blank_labels[count:]] if count else [blank_labels]
-            coord_parts += [coords, blank_coords[count:]] if count else [blank_coords]
-        return cls(
-            torch.cat(label_parts).view(len(targets), capacity),
-            torch.cat(coord_parts).view(len(targets), capacity, 4),
-            torch.cat([numbers[count : count + 1] for count in counts]),
-        )
+        label_parts, coord_parts, count_parts = [], [], []
+        for count, (labels, coords), (blank_labels, blank_coords, number) in zip(
+            counts, objects, _fillers(counts, capacity, objects[0][1]), strict=True
+        ):
+            label_parts += [labels, blank_labels] if count else [blank_labels]
+            coord_parts += [coords, blank_coords] if count else [blank_coords]
+            count_parts.append(number)
+        shape = len(targets), capacity
+        return cls(torch.cat(label_parts).view(shape), torch.cat(coord_parts).view(*shape, 4), torch.cat(count_parts))
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Targets":
         return Targets(*[part.to(device, non_blocking=non_blocking) for part in self.tensors()])
@@ -148,9 +146,9 @@ class Targets:
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.labels, self.coords, self.counts
 
-    def real(self) -> Tensor:
-        """Boolean [B, T], False on the padding."""
-        return torch.arange(self.labels.shape[1], device=self.counts.device) < self.counts[:, None]
+    def padding(self) -> Tensor:
+        """Boolean [B, T], True past each image's count."""
+        return torch.arange(self.labels.shape[1], device=self.counts.device) >= self.counts.unsqueeze(1)
 
     def invalid(self, num_classes: int, *, boxes: bool) -> Tensor:
         """Boolean [B]: which images have a count or an object that `check` would reject."""
@@ -161,6 +159,8 @@ class Targets:
         """Raises ValueError for the first invalid object. On a GPU this waits for the device."""
         # NumPy has a fraction of torch's cost per call.
         labels, all_coords, counts = (tensor.numpy(force=True) for tensor in self.tensors())
+        if _all_below(labels, num_classes) and _all_below(counts, labels.shape[1] + 1) and _all_inside(all_coords):
+            return  # the usual case, in a third of the time
         objects, images = _faults(labels, all_coords, counts, np.arange(labels.shape[1]), num_classes, boxes)
         if not images.any():
             return
@@ -178,6 +178,29 @@ class Targets:
         else:
             cause = f"coordinates {shown} are not within [-1, 2]; give them as fractions of the image size"
         raise ValueError(f"image {image}, object {index}: {cause}")
+
+
+def _fillers(counts: list[int], capacity: int, like: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """For each image, the labels and coords that fill it up, and its count as a tensor."""
+    if like.is_cpu and not torch.compiler.is_compiling():
+        return [_host_filler(count, capacity) for count in counts]
+    numbers = torch.arange(capacity + 1, device=like.device)
+    labels, coords = numbers.new_zeros(capacity), numbers.new_zeros(capacity, 4, dtype=torch.float32)
+    return [(labels[count:], coords[count:], numbers[count : count + 1]) for count in counts]
+
+
+@functools.lru_cache(maxsize=4096)
+def _host_filler(count: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
+    number = torch.tensor([count], device="cpu")
+    return number.new_zeros(capacity - count), number.new_zeros(capacity - count, 4, dtype=torch.float32), number
+
+
+def _all_below(integers: np.ndarray, limit: int) -> bool:
+    return int(integers.view(np.uint64).max(initial=0)) < limit  # unsigned, a negative number is the largest
+
+
+def _all_inside(coords: np.ndarray) -> bool:
+    return coords.min(initial=0) >= 0 and coords.max(initial=0) <= HIGHEST_COORD
 
 
 def _faults(labels: Any, coords: Any, counts: Any, positions: Any, num_classes: int, boxes: bool) -> tuple[Any, Any]:

@@ -101,7 +101,7 @@ def _match_cost(inputs: Inputs, family: Family, batch: int, device: torch.device
     ours, plain = functools.partial(_cost, logits, coords, targets, family), functools.partial(padded_cost, *arguments)
     return Case(
         {OURS: lambda: ours, "torch": lambda: plain},
-        lambda: torch.testing.assert_close(ours(), plain() * targets.real()[:, None], atol=1e-4, rtol=1e-4),
+        lambda: torch.testing.assert_close(ours(), plain() * ~targets.padding()[:, None], atol=1e-4, rtol=1e-4),
         {"arguments": arguments},
     )
 

@@ -11,7 +11,10 @@ from torch import Tensor
 from fastdetr import ops
 from fastdetr.integrations.swapping import Left, with_globals
 from fastdetr.nn.criterion import mean_num_boxes, paired_targets
+from fastdetr.nn.matched_loss import matched_loss
 from fastdetr.nn.matcher import HungarianMatcher, Indices, index_pairs, packed
+from fastdetr.nn.stacking import scalars, stacked
+from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.structures import Assignment, Targets, constant
 
 Layers = dict[str, dict[str, Tensor]]  # by the suffix of their keys
@@ -20,7 +23,6 @@ Layers = dict[str, dict[str, Tensor]]  # by the suffix of their keys
 class _Criterion:
     """Mixed into their criterion class, whose attributes and other losses it uses."""
 
-    class_loss = "cross_entropy"
     names = ("loss_ce", "loss_bbox", "loss_giou")
     matcher: Any
     losses: list[str]
@@ -32,10 +34,8 @@ class _Criterion:
         class_cost = "softmax" if type(theirs).__name__ == "HungarianMatcher" else "focal"
         return HungarianMatcher(theirs.class_cost, theirs.bbox_cost, theirs.giou_cost, class_cost=class_cost)
 
-    def loss_options(self: Any) -> dict[str, Any]:
-        return (
-            {"class_weight": self.empty_weight} if self.class_loss == "cross_entropy" else {"alpha": self.focal_alpha}
-        )
+    def class_loss(self) -> ClassLoss:
+        return ClassLoss.named("cross_entropy")
 
     def num_boxes(self, counts: Tensor) -> Tensor | None:
         """Under accelerate they average over ranks and then divide again; that stays."""
@@ -48,8 +48,8 @@ class _Criterion:
     def layers(self, outputs: Any) -> Layers:
         encoder = {"_enc": outputs["enc_outputs"]} if "enc_outputs" in outputs else {}
         return {
-            "": outputs,
             **{f"_{index}": layer for index, layer in enumerate(outputs.get("auxiliary_outputs", ()))},
+            "": outputs,
             **encoder,
         }
 
@@ -68,20 +68,16 @@ class _Criterion:
     def score(
         self, layers: Layers, targets: Any, padded: Targets, num_boxes: Any, given: tuple[Tensor, Indices] | None = None
     ) -> dict[str, Tensor]:
-        logits, boxes = (torch.stack([layer[name] for layer in layers.values()]) for name in ("logits", "pred_boxes"))
-        chosen, status = (
-            (given[0].expand(len(layers), -1, -1), None) if given else self.our_matcher().assign(logits, boxes, padded)
-        )
-        result = ops.set_loss(
-            logits,
-            boxes,
-            padded,
-            chosen,
-            class_loss=self.class_loss,
-            num_boxes=num_boxes,
-            status=status,
-            **self.loss_options(),
-        )
+        logits, boxes = (stacked([layer[name] for layer in layers.values()]) for name in ("logits", "pred_boxes"))
+        kind, class_weight = self.class_loss(), getattr(self, "empty_weight", None)
+        if given:
+            chosen = given[0].expand(len(layers), -1, -1)
+            result = ops.set_loss(logits, boxes, padded, chosen, num_boxes=num_boxes, **kind.options())
+        else:
+            matcher = self.our_matcher()
+            result, (chosen, status) = matched_loss(
+                matcher, logits, boxes, padded, "boxes", kind, class_weight, num_boxes
+            )
         indices = given[1] if given else []
         weights = getattr(self, "weight_dict", None)
         terms = (
@@ -89,15 +85,15 @@ class _Criterion:
             if weights
             else result.terms
         )
-        values, cardinalities = terms.T.flatten().unbind(), result.cardinality_error.unbind()
+        values, cardinalities = scalars(terms), result.cardinality_error.unbind()
         losses: dict[str, Tensor] = {}
         for place, (suffix, layer) in enumerate(layers.items()):
-            losses |= {name + suffix: values[3 * place + row] for row, name in enumerate(self.names)}
+            losses |= {name + suffix: values[row * len(layers) + place] for row, name in enumerate(self.names)}
             if "cardinality" in self.losses:
                 losses["cardinality_error" + suffix] = cardinalities[place]
             for name in self.their_losses(layer):
                 counts = [len(target["class_labels"]) for target in targets]
-                if status is not None:
+                if not given:
                     indices = index_pairs(Assignment(chosen[place], status[place]), counts, logits.shape[2])
                 own = self.get_loss(
                     name, layer, targets, indices, max(1, sum(counts)) if num_boxes is None else num_boxes
@@ -114,11 +110,13 @@ class _Criterion:
 
 
 class _Deformable(_Criterion):
-    class_loss = "focal"
+    def class_loss(self: Any) -> ClassLoss:
+        return ClassLoss.named("focal", self.focal_alpha)
 
 
 class _LightWeight(_Criterion):
-    class_loss = "iou_bce"
+    def class_loss(self: Any) -> ClassLoss:
+        return ClassLoss.named("iou_bce", self.focal_alpha)
 
     def our_matcher(self: Any) -> HungarianMatcher:
         matcher = _Criterion.our_matcher(self)
@@ -130,7 +128,6 @@ class _LightWeight(_Criterion):
 
 
 class _RealTime(_Criterion):
-    class_loss = "varifocal"
     names = ("loss_vfl", "loss_bbox", "loss_giou")
 
     def our_matcher(self) -> HungarianMatcher:
@@ -138,8 +135,8 @@ class _RealTime(_Criterion):
         options = {"class_cost": "focal", "alpha": theirs.alpha, "gamma": theirs.gamma}
         return HungarianMatcher(theirs.class_cost, theirs.bbox_cost, theirs.giou_cost, **options)
 
-    def loss_options(self: Any) -> dict[str, Any]:
-        return {"alpha": self.alpha, "gamma": self.gamma}
+    def class_loss(self: Any) -> ClassLoss:
+        return ClassLoss.named("varifocal", self.alpha, self.gamma)
 
     def num_boxes(self, counts: Tensor) -> None:
         return None  # they never average it over ranks

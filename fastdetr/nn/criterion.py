@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -5,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastdetr import ops
+from fastdetr.backends import on_host
 from fastdetr.nn.mask_loss import mask_losses
+from fastdetr.nn.matched_loss import matched_loss
 from fastdetr.nn.matcher import (
     AnyTargets,
     HungarianMatcher,
@@ -17,10 +19,12 @@ from fastdetr.nn.matcher import (
     index_pairs,
     packed,
 )
+from fastdetr.nn.stacking import scalars, stacked, weighted_total
 from fastdetr.nn.stock import has_hooks
+from fastdetr.ops.set_loss import loss_constants
 from fastdetr.reference import set_loss as reference
 from fastdetr.reference.class_loss import ClassLoss
-from fastdetr.structures import Assignment, Targets, constant
+from fastdetr.structures import Assignment, Targets
 
 Losses = dict[str, Tensor]
 TargetDicts = Sequence[Mapping[str, Any]]
@@ -34,6 +38,17 @@ _ROWS = {
     "cardinality": {"cardinality_error": 4},
     "masks": {},
 }
+
+
+@torch.compiler.assume_constant_result
+@functools.cache
+def _places(losses: tuple[str, ...], layers: int) -> tuple[tuple[str, int], ...]:
+    """Each key, in the original's order, with its place among the op's flattened terms and metrics."""
+    rows = {name: row for loss in losses for name, row in _ROWS[loss].items()}
+    places = [(name, row * layers + layers - 1) for name, row in rows.items()]
+    rows.pop("class_error", None)
+    earlier = [(f"{name}_{layer}", row * layers + layer) for layer in range(layers - 1) for name, row in rows.items()]
+    return (*places, *earlier)
 
 
 def mean_num_boxes(counts: Tensor, groups: int = 1) -> Tensor:
@@ -92,7 +107,7 @@ class SetCriterion(nn.Module):
             num_boxes = mean_num_boxes(padded.counts, getattr(self.matcher, "groups", 1))
         if all_at_once:
             return self._all_layers(layers, targets, padded, num_boxes)
-        if logits.is_cpu and not torch.compiler.is_compiling():
+        if on_host(logits):
             self.check()
         return self._layer_by_layer(
             layers, targets.to_list(key) if isinstance(targets, Targets) else targets, num_boxes
@@ -103,9 +118,7 @@ class SetCriterion(nn.Module):
         names = [name for name in losses if name in self.weight_dict]
         if not names:
             raise ValueError(f"weight_dict {list(self.weight_dict)} names none of the losses {list(losses)}")
-        values = torch.stack([losses[name] if losses[name].dim() == 0 else losses[name].squeeze() for name in names])
-        weights = tuple([float(self.weight_dict[name]) for name in names])
-        return values.float().dot(constant(weights, values.device))
+        return weighted_total([losses[name] for name in names], [float(self.weight_dict[name]) for name in names])
 
     def check(self) -> None:
         """Raises ValueError if the last call's targets were invalid. On a GPU that call could only give NaN."""
@@ -126,32 +139,15 @@ class SetCriterion(nn.Module):
 
     def _all_layers(self, layers: list[Outputs], targets: AnyTargets, padded: Targets, num_boxes: Any) -> Losses:
         key = coords_key(layers[-1])
-        logits, coords = [torch.stack([layer[name] for layer in layers]) for name in ("pred_logits", f"pred_{key}")]
-        query_of_target, status = self.matcher.assign(logits, coords, padded, key)
-        result = ops.set_loss(
-            logits,
-            coords,
-            padded,
-            query_of_target,
-            class_loss=self.kind.name,
-            class_weight=self.empty_weight,
-            alpha=self.kind.alpha,
-            gamma=self.kind.gamma,
-            giou=key == "boxes",
-            num_boxes=num_boxes,
-            status=status,
+        logits, coords = [stacked([layer[name] for layer in layers]) for name in ("pred_logits", f"pred_{key}")]
+        result, (query_of_target, status) = matched_loss(
+            self.matcher, logits, coords, padded, key, self.kind, self.empty_weight, num_boxes
         )
-        values = [*result.terms.flatten().unbind(), *result.metrics.flatten().unbind()]
-        rows = {name: row for loss in self.losses for name, row in _ROWS[loss].items()}
-        count = len(layers)
-        losses = {name: values[row * count + count - 1] for name, row in rows.items()}
+        values = [*scalars(result.terms), *result.metrics.view(-1).unbind()]
+        losses = {name: values[place] for name, place in _places(tuple(self.losses), len(layers))}
         if "masks" in self.losses:
             indices = index_pairs(Assignment(query_of_target[-1], status[-1]), counts_of(targets), logits.shape[2])
             losses.update(self.loss_masks(layers[-1], targets, indices, num_boxes))
-        for layer in range(count - 1):
-            losses.update(
-                {f"{name}_{layer}": values[row * count + layer] for name, row in rows.items() if name != "class_error"}
-            )
         return losses
 
     def _layer_by_layer(self, layers: list[Outputs], targets: TargetDicts, num_boxes: Any) -> Losses:
@@ -182,27 +178,22 @@ class SetCriterion(nn.Module):
     def loss_labels(
         self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any, log: bool = True
     ) -> Losses:
-        logits, coords, pairs, factor = self._one_layer(outputs, targets, indices)
-        iou = None if self.kind.is_softmax else reference.box_losses(coords.detach(), pairs, True)[1]
-        weight = self.empty_weight.to(logits.device)
-        losses = {"loss_ce": reference.class_loss(logits, pairs, iou, self.kind, weight, num_boxes)[0] * factor}
-        if log:
-            losses["class_error"] = reference.class_error(logits.detach(), pairs, logits.detach().amax(3))[0]
-        return losses
+        terms, class_error = self._one_layer(outputs, targets, indices, num_boxes)
+        return {"loss_ce": terms[0]} | ({"class_error": class_error} if log else {})
 
     def loss_boxes(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
-        _, coords, pairs, factor = self._one_layer(outputs, targets, indices)
-        l1, giou = reference.box_losses(coords, pairs, True)[0]
-        return {"loss_bbox": l1[0] * factor / num_boxes, "loss_giou": giou[0] * factor / num_boxes}
+        _, l1, giou = self._one_layer(outputs, targets, indices, num_boxes)[0]
+        return {"loss_bbox": l1, "loss_giou": giou}
 
     def loss_lines(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
-        _, coords, pairs, factor = self._one_layer(outputs, targets, indices)
-        return {"loss_line": reference.box_losses(coords, pairs, False)[0][0, 0] * factor / num_boxes}
+        return {"loss_line": self._one_layer(outputs, targets, indices, num_boxes)[0][1]}
 
     def loss_cardinality(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
-        logits, key = outputs["pred_logits"].detach(), coords_key(outputs)
-        counts = packed(targets, logits.device, self.num_classes, key).counts
-        return {"cardinality_error": reference.cardinality_error(logits[None], counts, self.kind)[0][0]}
+        logits = outputs["pred_logits"].detach()[None]
+        counts = packed(targets, logits.device, self.num_classes, coords_key(outputs)).counts
+        best = logits[..., : self.num_classes].amax(3, keepdim=True)
+        is_object = best >= logits[..., -1:] if self.kind.is_softmax else best > 0
+        return {"cardinality_error": reference.cardinality_error(is_object, counts)[0]}
 
     def loss_masks(self, outputs: Outputs, targets: Any, indices: Indices, num_boxes: Any) -> Losses:
         if isinstance(targets, Targets) or not all(["masks" in target for target in targets]):
@@ -217,14 +208,15 @@ class SetCriterion(nn.Module):
         return _with_images([matched for _, matched in indices])
 
     def _one_layer(
-        self, outputs: Outputs, targets: TargetDicts, indices: Indices
-    ) -> tuple[Tensor, Tensor, reference.Pairs, Tensor]:
-        """Predictions as a stack of one, any matcher's pairs, and a factor that is NaN for bad inputs."""
+        self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        """The three terms and the class error. Not by the kernel, since any matcher may name a query twice."""
         key = coords_key(outputs)
-        logits, coords = outputs["pred_logits"][None], outputs[f"pred_{key}"][None]
+        logits, coords, boxes = outputs["pred_logits"][None], outputs[f"pred_{key}"][None], key == "boxes"
         matched, queries = paired_targets(targets, indices, logits.device, key)
-        factor = 1 + reference.poison(logits, coords, matched, self.kind, key == "boxes")[0]
-        return logits, coords, reference.Pairs.of(queries[None, :, None], matched, logits.shape[2]), factor
+        constants = loss_constants(logits, self.kind, boxes, self.empty_weight, num_boxes)
+        result = reference.set_loss(logits, coords, matched, queries[None, :, None], None, *constants, self.kind, boxes)
+        return scalars(result.terms), result.class_error[0]
 
 
 _STOCK = {name: getattr(SetCriterion, name) for name in _METHODS}

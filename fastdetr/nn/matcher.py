@@ -86,8 +86,6 @@ class HungarianMatcher(nn.Module):
 
     def assign(self, logits: Tensor, coords: Tensor, targets: Targets, key: str = "boxes") -> Assignment:
         """[..., B, G, T] for any number of layers at once, in two launches."""
-        if logits.shape[-2] % self.groups:
-            raise ValueError(f"{logits.shape[-2]} queries do not divide into {self.groups} groups")
         cost = ops.match_cost(
             logits,
             coords,
@@ -99,8 +97,14 @@ class HungarianMatcher(nn.Module):
             alpha=self.alpha,
             gamma=self.gamma,
         )
-        by_group = cost.unflatten(-2, (self.groups, logits.shape[-2] // self.groups))
-        return ops.linear_assignment(by_group, targets.counts[:, None], algorithm=self.algorithm)
+        return ops.linear_assignment(self.by_group(cost), targets.counts[:, None], algorithm=self.algorithm)
+
+    def by_group(self, cost: Tensor) -> Tensor:
+        """[..., Q, T] as [..., G, Q / G, T]."""
+        *outer, queries, capacity = cost.shape
+        if queries % self.groups:
+            raise ValueError(f"{queries} queries do not divide into {self.groups} groups")
+        return cost.view(*outer, self.groups, queries // self.groups, capacity)
 
     def forward(self, outputs: Outputs, targets: AnyTargets) -> Indices:
         """The pairs' lengths come from the host, so `Targets` on a GPU cost a synchronisation; dicts do not."""

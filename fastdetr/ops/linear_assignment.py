@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import use_kernel, why_no_kernel
+from fastdetr.backends import on_host, use_kernel, why_no_kernel
 from fastdetr.ops._library import define
 from fastdetr.reference import linear_assignment as reference
 from fastdetr.structures import Assignment
@@ -43,7 +43,7 @@ def _counts_for(cost: Tensor, num_targets: Tensor) -> Tensor:
     if num_targets.is_floating_point() or num_targets.dim() > len(batch) or any([n != 1 and n != b for n, b in sizes]):
         given = f"{num_targets.dtype} {tuple(num_targets.shape)}"
         raise ValueError(f"num_targets must be integers that broadcast to {tuple(batch)}, got {given}")
-    if num_targets.is_cpu and not torch.compiler.is_compiling() and num_targets.numel():
+    if on_host(num_targets) and num_targets.numel():
         lowest, highest = (int(count) for count in num_targets.aminmax())
         if lowest < 0 or highest > cost.shape[-1]:
             raise ValueError(f"num_targets must be within 0..{cost.shape[-1]}, got {lowest if lowest < 0 else highest}")
@@ -62,11 +62,11 @@ def cpu_instruction_set() -> str:
     return _solver.cpu_instruction_sets()[0]
 
 
-def _run(cost: Tensor, num_targets: Tensor | None, auction: bool, compiled: bool) -> tuple[Tensor, Tensor]:
+def solve(cost: Tensor, num_targets: Tensor | None, auction: bool, compiled: bool) -> tuple[Tensor, Tensor]:
     if not compiled:
         return reference.linear_assignment(cost, num_targets)
     if not cost.is_cpu and why_no_kernel("linear_assignment", cost.device):
-        query_of_target, status = _run(cost.cpu(), None if num_targets is None else num_targets.cpu(), auction, True)
+        query_of_target, status = solve(cost.cpu(), None if num_targets is None else num_targets.cpu(), auction, True)
         return query_of_target.to(cost.device), status.to(cost.device)
     from fastdetr import _solver
 
@@ -93,4 +93,4 @@ def _run(cost: Tensor, num_targets: Tensor | None, auction: bool, compiled: bool
     return query_of_target, status
 
 
-_op = define("linear_assignment", _run, _results)
+_op = define("linear_assignment", solve, _results)

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import use_kernel
+from fastdetr.backends import on_host, use_kernel
 from fastdetr.ops._library import as_layers, check_predictions, define, differentiate, unsupported_dtype
 from fastdetr.reference import set_loss as reference
 from fastdetr.reference.class_loss import ClassLoss
@@ -35,16 +35,10 @@ def set_loss(
     """
     kind = ClassLoss.named(class_loss, alpha, gamma)
     check_predictions(logits, coords, targets)
-    if not giou and class_loss in ("varifocal", "iou_bce"):
-        raise ValueError(f"the {class_loss} loss needs boxes, so giou must be True")
     query_of_target = _grouped(query_of_target, logits, targets)
-    if logits.is_cpu and not torch.compiler.is_compiling():
+    if on_host(logits):
         targets.check(kind.object_classes(logits), boxes=giou)
-    class_weight = _class_weight(logits, class_weight, eos_coef) if kind.is_softmax else None
-    if isinstance(num_boxes, Tensor):
-        num_boxes = num_boxes.detach().to(logits.device, torch.float32).reshape(())
-    elif num_boxes is not None:
-        num_boxes = logits.new_full((), num_boxes, dtype=torch.float32)
+    num_boxes, class_weight = loss_constants(logits, kind, giou, class_weight, num_boxes, eos_coef)
     if status is not None:
         status = status.reshape(query_of_target.shape[:-1])
 
@@ -60,6 +54,24 @@ def set_loss(
     if logits.dim() == 4:
         return SetLoss(terms, metrics)
     return SetLoss(terms.view(3, *logits.shape[:-3]), metrics.view(2, *logits.shape[:-3]))
+
+
+def loss_constants(
+    logits: Tensor,
+    kind: ClassLoss,
+    giou: bool,
+    class_weight: Tensor | None,
+    num_boxes: Tensor | float | None,
+    eos_coef: float = 0.1,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The number of boxes and the class weights, checked, in fp32 on the logits' device."""
+    if not giou and kind.name in ("varifocal", "iou_bce"):
+        raise ValueError(f"the {kind.name} loss needs boxes, so giou must be True")
+    if isinstance(num_boxes, Tensor):
+        num_boxes = num_boxes.detach().to(logits.device, torch.float32).reshape(())
+    elif num_boxes is not None:
+        num_boxes = logits.new_full((), num_boxes, dtype=torch.float32)
+    return num_boxes, _class_weight(logits, class_weight, eos_coef) if kind.is_softmax else None
 
 
 def _grouped(query_of_target: Tensor, logits: Tensor, targets: Targets) -> Tensor:

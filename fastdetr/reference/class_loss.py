@@ -1,10 +1,15 @@
-"""Classification losses from integer labels, one value per row of logits."""
+"""Classification losses from integer labels, one value per row of logits, each with its derivative.
+
+Autograd would keep several tensors of the logits' size and pass over each again; this keeps one.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastdetr.backends import on_host
 
 SOFTMAX_LOSSES = ("cross_entropy", "softmax_focal")  # their last class is no-object
 SIGMOID_LOSSES = ("focal", "varifocal", "iou_bce")
@@ -26,72 +31,100 @@ class ClassLoss(NamedTuple):
     def is_softmax(self) -> bool:
         return self.name in SOFTMAX_LOSSES
 
+    def options(self) -> dict[str, Any]:
+        """As keywords of `ops.set_loss`."""
+        return {"class_loss": self.name, "alpha": self.alpha, "gamma": self.gamma}
+
     def object_classes(self, logits: Tensor) -> int:
         return logits.shape[-1] - int(self.is_softmax)
 
 
-def softmax_loss(logits: Tensor, labels: Tensor, kind: ClassLoss) -> Tensor:
-    """Before class weights. `labels` [...] is -1 for no object."""
-    surprise = -logits.log_softmax(-1).gather(-1, (labels % logits.shape[-1])[..., None])[..., 0]
-    return surprise * (1 - (-surprise).exp()) ** kind.gamma if kind.name == "softmax_focal" else surprise
+def softmax_loss(
+    logits: Tensor, probabilities: Tensor, column: Tensor, p: Tensor, weights: Tensor, kind: ClassLoss
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's weighted loss [..., 1], and its slopes as two factors; the first overwrites `probabilities`.
+
+    Per row, `column` is the right class and `p` its probability.
+    """
+    if on_host(logits) and p.numel() and float(p.min()) > 1e-30:
+        loss = p.log().neg_()
+    else:  # p may have underflowed
+        loss = logits.log_softmax(-1).gather(-1, column).neg_()
+    not_p = p - 1
+    slopes = probabilities.scatter_(-1, column, not_p)
+    if kind.name == "cross_entropy":
+        return loss.mul_(weights), slopes, weights
+    focus = weights * not_p.neg_().clamp_(min=1e-37) ** kind.gamma
+    return focus * loss, slopes, focus * (1 + kind.gamma * p * loss / not_p)
 
 
-def sigmoid_loss(logits: Tensor, labels: Tensor, iou: Tensor | None, kind: ClassLoss) -> Tensor:
-    """Summed over classes. `labels` [...] is -1 for no object; `iou` [...] is a constant."""
-    as_negatives, at_label = _Negatives.apply(logits, labels.clamp(min=0)[..., None], kind)
-    is_object = labels >= 0
+def sigmoid_loss(
+    logits: Tensor, column: Tensor, is_object: Tensor, iou: Tensor | None, kind: ClassLoss
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss summed over classes [..., 1], and its slopes. All else is per row, [..., 1]."""
     weight = {"focal": 1 - kind.alpha, "varifocal": kind.alpha, "iou_bce": 1.0}[kind.name]
-    return (as_negatives - _as_negative(at_label, kind) * is_object) * weight + _positive(
-        at_label, iou, kind
-    ) * is_object
+    loss, slopes = _negatives(logits, weight, kind)
+    at_label = logits.gather(-1, column)
+    (own, own_slope), (counted, counted_slope) = _positive(at_label, iou, kind), _negatives(at_label, weight, kind)
+    slopes.scatter_add_(-1, column, own_slope.sub_(counted_slope).mul_(is_object))
+    return loss.addcmul_(own.sub_(counted), is_object), slopes
+
+
+def _negatives(logits: Tensor, weight: float, kind: ClassLoss) -> tuple[Tensor, Tensor]:
+    """The sum of weight p^gamma softplus(x) over each row, and its slopes; varifocal holds p^gamma constant.
+
+    Nearly every logit is a negative, so this is most of a sigmoid loss's time. On a CPU it works in
+    pieces that stay in cache.
+    """
+    rows = logits.reshape(-1, logits.shape[-1])
+    slopes, zero, sums = rows.new_empty(rows.shape), rows.new_zeros(()), []
+    step = max(1, _LOGITS_PER_CPU_STEP // rows.shape[1] if on_host(logits) else len(rows))
+    for x, out in zip(rows.split(step), slopes.split(step), strict=True):
+        p, not_p, log_not_p = _sigmoid_terms(x)
+        focus = p**kind.gamma
+        slope = p if kind.name == "varifocal" else p.addcmul_(not_p, log_not_p, value=-kind.gamma)
+        torch.addcmul(zero, slope, focus, value=weight, out=out)
+        sums.append(focus.mul_(log_not_p).sum(1))
+    return torch.cat(sums).mul_(-weight).view(*logits.shape[:-1], 1), slopes.view(logits.shape)
+
+
+def _sigmoid_terms(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """p, 1 - p and log(1 - p). On a CPU, softplus and logsigmoid each take ten times as long as all of this."""
+    negated = -logits
+    not_p = negated.sigmoid()
+    return 1 - not_p, not_p, not_p.clamp(min=1e-30).log_().clamp_max_(negated)
+
+
+def _positive(logits: Tensor, iou: Tensor | None, kind: ClassLoss) -> tuple[Tensor, Tensor]:
+    if kind.name == "focal" or iou is None:  # it mirrors the negative
+        loss, slope = _negatives(-logits, kind.alpha, kind)
+        return loss, slope.neg_()
+    p, _, log_not_p = _sigmoid_terms(logits)
+    if kind.name == "varifocal":
+        return -iou * (log_not_p + iou * logits), iou * (p - iou)
+    goal = (logits.sigmoid() ** kind.alpha * iou ** (1 - kind.alpha)).clamp_(min=0.01)
+    return -log_not_p - goal * logits, p - goal
 
 
 def binary_loss(logits: Tensor, truth: Tensor, kind: ClassLoss) -> Tensor:
     """The focal loss of each entry, for `truth` of zeros and ones. The positive class mirrors the negative."""
-    return (1 - kind.alpha + truth * (2 * kind.alpha - 1)) * _as_negative(logits * (1 - 2 * truth), kind)
+    mirrored = (logits * (1 - 2 * truth))[..., None]
+    loss = with_slopes(mirrored, *_negatives(mirrored.detach(), 1, kind))[..., 0]
+    return (1 - kind.alpha + truth * (2 * kind.alpha - 1)) * loss
 
 
-def _as_negative(logits: Tensor, kind: ClassLoss) -> Tensor:
-    return _Negatives.apply(logits[..., None], None, kind)[0]
+def with_slopes(logits: Tensor, loss: Tensor, slopes: Tensor) -> Tensor:
+    """Each row's `loss` [..., 1], as a function of `logits` for autograd."""
+    return _WithSlopes.apply(logits, loss, slopes)
 
 
-class _Negatives(torch.autograd.Function):
-    """The sum of p^gamma softplus(x) over the last dimension; varifocal holds the first factor constant.
-
-    Nearly every logit is a negative, so this is most of a sigmoid loss's time. Autograd would keep four
-    full-size tensors; this keeps only the slope, and on a CPU works in pieces that stay in cache. It also
-    picks each row's logit at `column`, so that both gradients share one tensor.
-    """
+class _WithSlopes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, loss: Tensor, slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(slopes)
+        return loss.clone()
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, column: Tensor | None, kind: ClassLoss) -> tuple[Tensor, Tensor | None]:
-        gamma, constant_focus = kind.gamma, kind.name == "varifocal"
-        rows = logits.reshape(-1, logits.shape[-1])
-        in_pieces = logits.is_cpu and not torch.compiler.is_compiling()
-        pieces = rows.split(max(1, _LOGITS_PER_CPU_STEP // rows.shape[1])) if in_pieces else [rows]
-        sums, slopes, first = [], torch.empty_like(rows), 0
-        for x in pieces:
-            not_p = (-x).sigmoid_()
-            p, softplus = 1 - not_p, not_p.clamp(min=1e-30).log_().neg_().clamp_(min=x)
-            focus = p**gamma
-            slope = p if constant_focus else p.addcmul_(not_p, softplus, value=gamma)
-            slopes[first : first + len(x)] = slope.mul_(focus)
-            sums.append(focus.mul_(softplus).sum(1))
-            first += len(x)
-        ctx.save_for_backward(slopes.view(logits.shape), column)
-        return torch.cat(sums).view(logits.shape[:-1]), None if column is None else logits.gather(-1, column)[..., 0]
-
-    @staticmethod
-    def backward(ctx: Any, grad_sums: Tensor, grad_picked: Tensor) -> tuple[Tensor | None, ...]:
-        slopes, column = ctx.saved_tensors
-        grad = slopes * grad_sums[..., None]
-        return grad if column is None else grad.scatter_add_(-1, column, grad_picked[..., None]), None, None
-
-
-def _positive(logits: Tensor, iou: Tensor | None, kind: ClassLoss) -> Tensor:
-    if kind.name == "focal" or iou is None:
-        return kind.alpha * (-logits).sigmoid() ** kind.gamma * F.softplus(-logits)
-    if kind.name == "varifocal":
-        return iou * (F.softplus(logits) - iou * logits)
-    goal = (logits.detach().sigmoid() ** kind.alpha * iou ** (1 - kind.alpha)).clamp(min=0.01)
-    return F.softplus(logits) - goal * logits
+    @once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * grad_loss, None, None

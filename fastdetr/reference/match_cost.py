@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from fastdetr.boxes import iou_and_giou
+from fastdetr.boxes import Overlap
 from fastdetr.structures import Targets
 
 # On a CPU, all but the smallest problems take their real targets a few at a time, so that the temporaries stay
@@ -9,8 +9,16 @@ from fastdetr.structures import Targets
 _PAIRS_PER_CPU_STEP = 1 << 16
 
 
-def match_cost(
-    logits: Tensor,
+def match_cost(logits: Tensor, coords: Tensor, targets: Targets, focal: bool, *weights: float) -> Tensor:
+    """[L, B, Q, C] and [L, B, Q, 4] to target-major costs [L, B, T, Q], zero on the padding."""
+    scores = logits if focal else logits.softmax(-1, dtype=torch.float32)
+    targets = Targets(targets.labels.clamp(0, logits.shape[3] - 1), *targets.tensors()[1:])  # the loss reports these
+    cost = unmasked_cost(scores, coords.float(), targets, focal, *weights)
+    return cost.masked_fill_(targets.padding()[..., None], 0)
+
+
+def unmasked_cost(
+    scores: Tensor,
     coords: Tensor,
     targets: Targets,
     focal: bool,
@@ -20,30 +28,38 @@ def match_cost(
     alpha: float,
     gamma: float,
 ) -> Tensor:
-    """[L, B, Q, C] and [L, B, Q, 4] to target-major costs [L, B, T, Q], zero on the padding."""
-    layers, batch, queries, classes = logits.shape
-    scores = (logits if focal else logits.softmax(-1, dtype=torch.float32)).transpose(2, 3)
-    predicted, truth = coords.float().permute(3, 0, 1, 2).contiguous(), targets.coords.permute(2, 0, 1)
-    labels, real = targets.labels.clamp(0, classes - 1), targets.real()  # the set loss reports a bad label
+    """With anything on the padding. `scores` are logits for the focal cost, and else probabilities."""
+    layers, batch, queries, _ = scores.shape
+    labels, capacity = targets.labels, targets.labels.shape[1]
+    predicted, truth = coords.permute(3, 0, 1, 2).contiguous(), targets.coords.permute(2, 0, 1).contiguous()
 
     def cost_of(score: Tensor, source: Tensor, target: Tensor) -> Tensor:
         gaps = (source - target).abs_()
         cost = gaps.sum(0).mul_(cost_l1)
         cost.sub_(_focal_score(score.float(), alpha, gamma) if focal else score, alpha=cost_class)
-        return cost.sub_(iou_and_giou(source, target, gaps)[1], alpha=cost_giou) if cost_giou else cost
+        if cost_giou:
+            overlap = Overlap.of(source, target, gaps)
+            cost.sub_(overlap.iou.sub_(overlap.slack), alpha=cost_giou)
+        return cost
 
-    if not logits.is_cpu or layers * labels.numel() * queries <= _PAIRS_PER_CPU_STEP // 2:
-        score = scores.gather(2, labels[..., None].expand(layers, -1, -1, queries))
-        cost = cost_of(score, predicted[:, :, :, None], truth.contiguous()[:, None, :, :, None])
-        return cost.masked_fill_(~real[..., None], 0)
-    cost = logits.new_zeros(layers, batch, labels.shape[1], queries, dtype=torch.float32)
-    for chunk in real.nonzero().split(max(_PAIRS_PER_CPU_STEP // (layers * queries), 1)):
+    if not scores.is_cpu or _is_small(targets, layers * queries):
+        score = scores.gather(3, labels.unsqueeze(1).expand(layers, -1, queries, -1)).transpose(2, 3)
+        return cost_of(score, predicted.unsqueeze(3), truth.view(4, 1, batch, capacity, 1))
+    cost = coords.new_empty(layers, batch, capacity, queries)
+    for chunk in (~targets.padding()).nonzero().split(max(_PAIRS_PER_CPU_STEP // (layers * queries), 1)):
         image, index = chunk.unbind(1)
-        score, target = scores[:, image, labels[image, index]], truth[:, image, index].contiguous()
+        score, target = scores.transpose(2, 3)[:, image, labels[image, index]], truth[:, image, index]
         cost[:, image, index] = cost_of(score, predicted.index_select(2, image), target[:, None, :, None])
     return cost
 
 
+def _is_small(targets: Targets, pairs_per_target: int) -> bool:
+    """Whether picking out the real targets would take longer than computing the padding too."""
+    slots = targets.labels.numel()
+    return (2 * slots - sum(targets.counts.tolist())) * pairs_per_target <= _PAIRS_PER_CPU_STEP // 2
+
+
 def _focal_score(logits: Tensor, alpha: float, gamma: float) -> Tensor:
-    p, not_p = logits.sigmoid(), (-logits).sigmoid()
-    return alpha * not_p**gamma * (p + 1e-8).log() - (1 - alpha) * p**gamma * (not_p + 1e-8).log()
+    p, not_p = logits.sigmoid(), (-logits).sigmoid_()
+    positive, negative = (not_p**gamma).mul_((p + 1e-8).log_()), (p**gamma).mul_((not_p + 1e-8).log_())
+    return positive.lerp_(negative.neg_(), 1 - alpha)

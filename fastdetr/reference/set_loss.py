@@ -1,103 +1,126 @@
-"""The set loss, in parts that the criterion's overridable methods use too.
+"""The set loss, with its gradient in closed form: a batch's few pairs take less time than autograd's bookkeeping.
 
 Predictions are [L, B, Q, ...] and every result is [L]. No shape depends on the data, so none of
 this synchronises with a GPU.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from fastdetr.boxes import iou_and_giou
+from fastdetr.backends import on_host
+from fastdetr.boxes import Overlap
 from fastdetr.reference.class_loss import ClassLoss, sigmoid_loss, softmax_loss
-from fastdetr.structures import SetLoss, Targets
+from fastdetr.structures import SetLoss, Targets, constant
+
+_PER_LAYER = (1, 2, 3)
 
 
 class Pairs(NamedTuple):
     """Up to P matched pairs per layer and image."""
 
-    query: Tensor  # [L, B, P], always in range
-    matched: Tensor  # boolean [L, B, P]
-    labels: Tensor  # [B, P]
-    coords: Tensor  # [B, P, 4], finite where unmatched
+    query: Tensor  # [L, B, P, 1], always in range
+    unmatched: Tensor  # boolean [L, B, P, 1]
+    labels: Tensor  # [B, P, 1]
+    coords: Tensor  # [B, P, 4]
+    groups: int
 
     @classmethod
-    def of(cls, query_of_target: Tensor, targets: Targets, queries: int) -> "Pairs":
-        """From [L, B, G, T], with each group's queries counted from zero."""
-        groups = query_of_target.shape[2]
-        real, group_size = targets.real(), queries // groups
-        query = query_of_target.clamp(0, group_size - 1)
-        matched = (query == query_of_target) & real[:, None]
-        labels, coords = targets.labels, targets.coords.where(real[..., None], 0)
+    def of(cls, query_of_target: Tensor, targets: Targets, queries: int, classes: int) -> "Pairs":
+        """From anyone's [L, B, G, T], with each group's queries counted from zero."""
+        ignored = (query_of_target >= queries // query_of_target.shape[2]) | targets.padding()[:, None]
+        in_range = Targets(targets.labels.clamp(0, classes - 1), targets.coords.detach(), targets.counts)
+        return cls.solved(query_of_target.masked_fill(ignored, -1), in_range, queries)
+
+    @classmethod
+    def solved(cls, query_of_target: Tensor, targets: Targets, queries: int) -> "Pairs":
+        """From the solver's result for valid targets."""
+        layers, batch, groups, capacity = query_of_target.shape
+        chosen = query_of_target.reshape(layers, batch, groups * capacity, 1)
+        query, labels, coords = chosen.relu(), targets.labels.unsqueeze(2), targets.coords
         if groups > 1:
-            query = query + torch.arange(0, queries, group_size, device=real.device)[:, None]
-            labels, coords = labels.repeat(1, groups), coords.repeat(1, groups, 1)
-        return cls(query.flatten(2), matched.flatten(2), labels, coords)
+            query += torch.arange(0, queries, queries // groups, device=query.device).repeat_interleave(capacity)[
+                :, None
+            ]
+            labels, coords = labels.repeat(1, groups, 1), coords.repeat(1, groups, 1)
+        return cls(query, chosen.signbit(), labels, coords, groups)
 
-    def per_query(self, values: Tensor, queries: int, unmatched: int) -> Tensor:
-        """Moves one value per pair to its query: [L, B, Q]."""
-        with_dump = values.new_full((*self.query.shape[:2], queries + 1), unmatched)
-        return with_dump.scatter(2, self.query.where(self.matched, queries), values.expand_as(self.query))[..., :-1]
-
-    def query_labels(self, logits: Tensor) -> Tensor:
-        """[L, B, Q]; -1 for no object."""
-        return self.per_query(self.labels.clamp(0, logits.shape[3] - 1), logits.shape[2], -1)
-
-
-def box_losses(coords: Tensor, pairs: Pairs, giou: bool) -> tuple[Tensor, Tensor | None]:
-    """The sums of L1 and of 1 - GIoU as [2, L], and each pair's IoU."""
-    source = coords.float().permute(3, 0, 1, 2).gather(3, pairs.query.expand(4, -1, -1, -1))
-    target = pairs.coords.permute(2, 0, 1).contiguous()[:, None]
-    gaps = (source - target).abs()
-    iou, generalised = iou_and_giou(source, target, gaps) if giou else (None, torch.ones_like(gaps[0]))
-    return (torch.stack([gaps.sum(0), 1 - generalised]) * pairs.matched).sum(
-        (2, 3)
-    ), None if iou is None else iou.detach()
+    def per_query(self, values: Tensor, queries: int, elsewhere: int) -> Tensor:
+        """Moves one value per pair to its query: [L, B, Q, 1]."""
+        with_dump = values.new_full((*self.query.shape[:2], queries + 1, 1), elsewhere)
+        with_dump.scatter_(2, self.query.masked_fill(self.unmatched, queries), values.expand_as(self.query))
+        return with_dump.narrow(2, 0, queries)
 
 
-def class_loss(
-    logits: Tensor,
-    pairs: Pairs,
-    pair_iou: Tensor | None,
-    kind: ClassLoss,
-    class_weight: Tensor | None,
-    num_boxes: Tensor | float,
-) -> Tensor:
-    labels = pairs.query_labels(logits)
-    if not kind.is_softmax:
-        iou = None if pair_iou is None else pairs.per_query(pair_iou, logits.shape[2], 0)
-        return sigmoid_loss(logits.float(), labels, iou, kind).sum((1, 2)) / num_boxes
-    assert class_weight is not None
-    weights = class_weight[labels]
-    total = (softmax_loss(logits.float(), labels, kind) * weights).sum((1, 2))
-    if kind.name == "softmax_focal":
-        return total / max(labels.shape[1] * labels.shape[2], 1)
-    weight = weights.sum((1, 2))
-    return total / weight.where(weight > 0, 1)
+class _ClassTerms(NamedTuple):
+    loss: Tensor  # [L, B, Q, 1]
+    divisor: Tensor  # [L]
+    slopes: Tensor  # [L, B, Q, C]
+    row_slopes: Tensor  # a further factor, for each query or for all
+    is_object: Tensor  # [L, B, Q, 1]: by the prediction
+    is_right: Tensor  # [L, B, Q or P, 1]: matched, and no class scores above the right one
 
 
-def class_error(logits: Tensor, pairs: Pairs, best_logit: Tensor) -> Tensor:
-    """The percentage of matched queries that score some other class above the right one."""
-    flat_index = pairs.query * logits.shape[3] + pairs.labels.clamp(0, logits.shape[3] - 1)
-    right = pairs.matched & (logits.flatten(2).gather(2, flat_index) >= best_logit.gather(2, pairs.query))
-    return 100 - 100 * right.sum((1, 2)) / pairs.matched.sum((1, 2)).clamp(min=1)
+def _bits(values: Tensor) -> Tensor:
+    """As integers, positive floats keep their order and others are not positive; `amax` is four times as fast."""
+    return values.view(torch.int32)
 
 
-def cardinality_error(logits: Tensor, counts: Tensor, kind: ClassLoss) -> tuple[Tensor, Tensor]:
-    """The mean error in the number of objects, and each query's highest logit."""
-    best = logits[..., : kind.object_classes(logits)].amax(3)
-    is_object = best >= logits[..., -1] if kind.is_softmax else best > 0
-    error = (is_object.sum(2) - counts).abs().sum(1) / max(len(counts), 1)
-    return error, torch.maximum(best, logits[..., -1])
+def _softmax_terms(logits: Tensor, probabilities: Tensor, pairs: Pairs, weight: Tensor, kind: ClassLoss) -> _ClassTerms:
+    layers, batch, queries, classes = logits.shape
+    column = pairs.per_query(pairs.labels, queries, classes - 1)
+    p, weights = probabilities.gather(3, column), weight.take(column)
+    objects, no_object = probabilities.split_with_sizes([classes - 1, 1], 3)
+    best = _bits(objects).amax(3, keepdim=True).view(torch.float32)
+    is_object = best >= no_object
+    is_right = (p >= best).logical_and_(is_object).logical_and_(column != classes - 1)
+    loss, slopes, row_slopes = softmax_loss(logits, probabilities, column, p, weights, kind)
+    if kind.name == "cross_entropy":
+        divisor = torch.threshold_(weights.sum(_PER_LAYER), 0, 1)
+    else:
+        divisor = weights.new_full((layers,), max(batch * queries, 1))
+    return _ClassTerms(loss, divisor, slopes, row_slopes, is_object, is_right)
 
 
-def poison(logits: Tensor, coords: Tensor, targets: Targets, kind: ClassLoss, boxes: bool) -> Tensor:
+def _sigmoid_terms(logits: Tensor, pairs: Pairs, iou: Tensor | None, num_boxes: Tensor, kind: ClassLoss) -> _ClassTerms:
+    layers, _, queries, classes = logits.shape
+    labels = pairs.per_query(pairs.labels, queries, -1)
+    iou = None if iou is None or kind.name == "focal" else pairs.per_query(iou.unsqueeze(3), queries, 0)
+    loss, slopes = sigmoid_loss(logits, labels.relu(), labels >= 0, iou, kind)
+    rows = logits.gather(2, pairs.query.expand(-1, -1, -1, classes))
+    is_wrong = rows.gather(3, pairs.labels.expand_as(pairs.query)) < rows.amax(3, keepdim=True)
+    is_object, is_right = _bits(logits).amax(3, keepdim=True) > 0, ~is_wrong.logical_or_(pairs.unmatched)
+    return _ClassTerms(loss, num_boxes.expand(layers), slopes, loss.new_ones(()), is_object, is_right)
+
+
+def _box_terms(source: Tensor, pairs: Pairs, giou: bool) -> tuple[Tensor, Tensor | None]:
+    """For L1 and then 1 - GIoU, each pair's value and four slopes, as [2, 5, L, B, P, 1]; and each pair's IoU."""
+    source, target = source.permute(3, 0, 1, 2), pairs.coords.permute(2, 0, 1).unsqueeze(1)
+    difference = source - target
+    gaps = difference.abs()
+    parts, iou = [gaps.sum(0, keepdim=True), difference.sign()], None
+    if giou:
+        overlap = Overlap.of(source, target, gaps)
+        parts += [(overlap.slack - overlap.iou).add_(1).unsqueeze(0), *overlap.loss_slopes(difference)]
+        iou = overlap.iou
+    else:
+        parts += [torch.zeros_like(part) for part in parts]
+    return torch.cat(parts).view(2, 5, *pairs.query.shape).masked_fill_(pairs.unmatched, 0), iou
+
+
+def _poison(logits: Tensor, coords: Tensor, targets: Targets, kind: ClassLoss, boxes: bool) -> Tensor:
     """Zero, or NaN for a layer with a non-finite prediction, and for all if a target is invalid and could not raise."""
-    sums = logits.detach().sum((1, 2, 3), dtype=torch.float32) + coords.detach().sum((1, 2, 3), dtype=torch.float32)
-    if logits.is_cpu and not torch.compiler.is_compiling():
-        return sums * 0
+    sums = logits.sum(_PER_LAYER).add_(coords.sum(_PER_LAYER))
+    if on_host(logits):
+        return sums.sub_(sums)
     return (sums * 0).masked_fill(targets.invalid(kind.object_classes(logits), boxes=boxes).any(), torch.nan)
+
+
+def cardinality_error(is_object: Tensor, counts: Tensor) -> Tensor:
+    """The mean error in the number of objects, from [L, B, Q, 1]."""
+    return is_object.sum((2, 3)).sub_(counts).abs_().sum(1) / max(len(counts), 1)
 
 
 def set_loss(
@@ -111,17 +134,70 @@ def set_loss(
     kind: ClassLoss,
     giou: bool,
 ) -> SetLoss:
-    pairs = Pairs.of(query_of_target, targets, logits.shape[2])
+    pairs, values = Pairs.of(query_of_target, targets, *logits.shape[2:]), (logits.detach(), coords.detach())
+    return measure(*values, targets, pairs, status, num_boxes, class_weight, kind, giou).attach(logits, coords)
+
+
+class Measured(NamedTuple):
+    metrics: Tensor
+    sums: Tensor  # [3, L]
+    for_backward: tuple[Tensor, ...]  # the sums' divisors, then their slopes
+
+    def attach(self, logits: Tensor, coords: Tensor) -> SetLoss:
+        """As a function of the predictions, for autograd."""
+        return SetLoss(_Terms.apply(logits, coords, self.sums, *self.for_backward), self.metrics)
+
+
+def measure(
+    logits: Tensor,
+    coords: Tensor,
+    targets: Targets,
+    pairs: Pairs,
+    status: Tensor | None,
+    num_boxes: Tensor | None,
+    class_weight: Tensor | None,
+    kind: ClassLoss,
+    giou: bool,
+    probabilities: Tensor | None = None,
+) -> Measured:
+    """Of detached predictions. A caller who has the logits' softmax may give it up as `probabilities`."""
+    logits, coords = logits.float(), coords.float()
     if num_boxes is None:
-        num_boxes = (targets.counts.sum() * query_of_target.shape[2]).clamp(min=1)
-    box_sums, iou = box_losses(coords, pairs, giou)
-    terms = torch.cat([class_loss(logits, pairs, iou, kind, class_weight, num_boxes)[None], box_sums / num_boxes])
+        num_boxes = targets.counts.expand(pairs.groups, -1).sum(dtype=torch.float32).clamp_min_(1)
+    query = pairs.query.expand(-1, -1, -1, 4)
+    boxes, iou = _box_terms(coords.gather(2, query), pairs, giou)
+    if class_weight is None:
+        own = _sigmoid_terms(logits, pairs, iou, num_boxes, kind)
+    else:
+        probabilities = logits.softmax(3) if probabilities is None else probabilities
+        own = _softmax_terms(logits, probabilities, pairs, class_weight, kind)
 
-    nan = poison(logits, coords, targets, kind, giou)
+    poison = _poison(logits, coords, targets, kind, giou)
     if status is not None:
-        nan = nan.masked_fill(status.flatten(1).any(1), torch.nan)
-    if not logits.is_cpu or torch.compiler.is_compiling() or nan.any():
-        terms = terms * (1 + nan) + nan * coords.sum((1, 2, 3), dtype=torch.float32)  # reaches unmatched boxes too
+        poison.masked_fill_(status.any((1, 2)), torch.nan)
+    per_box = poison + num_boxes
+    divisors = torch.stack([poison + own.divisor, per_box, per_box])
+    sums = torch.cat([own.loss.sum(_PER_LAYER).unsqueeze(0), boxes.select(1, 0).sum((2, 3, 4))])
 
-    cardinality, best_logit = cardinality_error(logits.detach(), targets.counts, kind)
-    return SetLoss(terms, torch.stack([class_error(logits.detach(), pairs, best_logit), cardinality]))
+    right, matched = [flags.sum(_PER_LAYER, dtype=torch.float32) for flags in (own.is_right, ~pairs.unmatched)]
+    class_error = constant((100,), logits.device).addcdiv(right, matched.clamp_min_(1), value=-100)
+    metrics = torch.stack([class_error, cardinality_error(own.is_object, targets.counts)])
+    return Measured(metrics, sums, (divisors, own.slopes, own.row_slopes, boxes, query, poison))
+
+
+class _Terms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, coords: Tensor, sums: Tensor, divisors: Tensor, *slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(divisors, *slopes)
+        return sums / divisors
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_terms: Tensor) -> tuple[Tensor | None, ...]:
+        divisors, slopes, row_slopes, boxes, query, poison = ctx.saved_tensors
+        layers, batch, queries, _ = slopes.shape
+        by_class, by_l1, by_giou = (grad_terms / divisors).view(3, layers, 1, 1, 1).unbind()
+        l1_slopes, giou_slopes = boxes.narrow(1, 1, 4).transpose(1, 5).squeeze(1).unbind()
+        by_pair = (l1_slopes * by_l1).addcmul_(giou_slopes, by_giou)
+        grad_coords = poison.view(layers, 1, 1, 1).expand(layers, batch, queries, 4).scatter_add(2, query, by_pair)
+        return slopes * (row_slopes * by_class), grad_coords, *[None] * 7

@@ -97,7 +97,7 @@ def test_criterion_on_real_predictions(test_data, backend):
         matched = criterion.matcher.assign(logits, boxes, padded).query_of_target[:, :, 0]
         losses = criterion(as_outputs(logits, boxes), targets)
         criterion.total(losses).backward()
-    assert torch.equal(matched[:, padded.real()], golden["query_of_target"])
+    assert torch.equal(matched[:, ~padded.padding()], golden["query_of_target"])
     assert_losses_match(losses, golden)
     torch.testing.assert_close(boxes.grad, golden["grad_boxes"], rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(logits.grad[:, 0], golden["grad_logits_image0"], rtol=1e-3, atol=1e-8)

@@ -6,7 +6,7 @@ from helpers import DEVICE, as_outputs, detr_criterion, random_boxes, random_tar
 import fastdetr
 from fastdetr import HungarianMatcher, SetCriterion, Targets
 
-both_backends = pytest.mark.parametrize("backend", ["fused", "reference"])
+every_backend = pytest.mark.parametrize("backend", ["fused", "reference", "auto"])
 
 
 def predictions(batch, queries=12, classes=6, layers=2):
@@ -19,7 +19,7 @@ def for_transformers(logits, boxes, targets):
     return {**last, "auxiliary_outputs": earlier}, [{"class_labels": t["labels"], "boxes": t["boxes"]} for t in targets]
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("counts", [[3, 0, 5], [0, 0], [30]], ids=["ragged", "no targets", "more targets than queries"])
 @pytest.mark.parametrize("family", ["detr", "deformable", "lw"])
 def test_matches_transformers(backend, family, counts):
@@ -64,7 +64,7 @@ def test_the_matcher_gives_scipys_pairs_sorted_by_query():
         assert actual[0][0].device == inputs[0].device
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("spoilt", [0, 1], ids=["logit", "box"])
 @pytest.mark.parametrize("image", [0, 1], ids=["with targets", "without"])
@@ -80,7 +80,7 @@ def test_one_non_finite_prediction_gives_nan_and_pairs_in_range(backend, value, 
     assert all(grad.isnan().all() for grad in torch.autograd.grad(criterion.total(losses), inputs))
 
 
-@both_backends
+@every_backend
 def test_every_parameter_gets_a_gradient_without_targets(backend):
     model, criterion = tiny_model().to(DEVICE), detr_criterion(3, 2)
     outputs = model(torch.randn(1, 3, 64, 64, device=DEVICE))
@@ -170,6 +170,31 @@ def test_edited_class_weights_and_loss_weights_are_used():
     torch.testing.assert_close(
         criterion.total(losses), -logits[0, 0, unmatched].log_softmax(1)[:, -1].mean() + 5 * losses["loss_bbox"] + 3
     )
+
+
+@every_backend
+def test_losses_may_be_scaled_in_place_or_replaced_before_the_total(backend):
+    inputs, criterion, targets = predictions(2), detr_criterion(5, 2), random_targets([3, 1], 5)
+    with fastdetr.backend(backend):
+        plain, scaled, replaced = [criterion(as_outputs(*inputs), targets) for _ in range(3)]
+    expected = sum(plain[name] * weight for name, weight in criterion.weight_dict.items()) + 2 * plain["loss_ce"]
+    scaled["loss_ce"] *= 3
+    replaced["loss_ce"] = 3 * replaced["loss_ce"]
+    gradients = torch.autograd.grad(expected, inputs)
+    for losses in (scaled, replaced):
+        total = criterion.total(losses)
+        torch.testing.assert_close((total, *torch.autograd.grad(total, inputs)), (expected, *gradients))
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 2], [2, 1, 0], [0, 2]])
+def test_layers_cut_from_one_tensor_in_any_order_score_as_copies_do(order):
+    (logits, boxes), targets = predictions(2, queries=200, classes=92, layers=3), random_targets([3, 1], 5)
+    criterion, results = detr_criterion(91, len(order)), []
+    for take in (lambda layer: layer, torch.clone):
+        layers = [take(logits[index]) for index in order]
+        total = criterion.total(criterion(as_outputs(layers, boxes[order]), targets))
+        results.append((total, *torch.autograd.grad(total, [logits, *layers])))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_losses_are_fp32_under_autocast():

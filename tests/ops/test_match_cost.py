@@ -37,7 +37,7 @@ def test_matches_the_formula(backend, counts, queries, classes, class_cost, cost
     logits = (4 * torch.randn(len(counts), 2, queries, classes)).to(DEVICE, dtype).transpose(0, 1)
     boxes, dicts = random_boxes(2, len(counts), queries).to(dtype), random_targets(counts, classes - 1)
     targets = Targets.from_list(dicts, capacity=max(counts) + 19)
-    targets.coords[~targets.real()], targets.labels[~targets.real()] = torch.nan, -7
+    targets.coords[targets.padding()], targets.labels[targets.padding()] = torch.nan, -7
     with fastdetr.backend(backend):
         cost = ops.match_cost(logits, boxes, targets, class_cost=class_cost, cost_class=2, cost_giou=cost_giou)
     assert cost.dtype == torch.float32 and cost.mT.is_contiguous()

@@ -22,8 +22,8 @@ def problem(counts, group_size, classes, groups=1, layers=2):
         .argsort(-1)[..., : max(counts) + 2]
         .to(DEVICE)
     )
-    chosen = chosen.where((chosen < group_size) & targets.real()[:, None], -1)
-    targets.coords[~targets.real()], targets.labels[~targets.real()] = torch.nan, -7
+    chosen = chosen.where((chosen < group_size) & ~targets.padding()[:, None], -1)
+    targets.coords[targets.padding()], targets.labels[targets.padding()] = torch.nan, -7
     logits = 3 * torch.randn(layers, len(counts), queries, classes, device=DEVICE)
     return logits, random_boxes(layers, len(counts), queries), targets, chosen
 
@@ -79,6 +79,20 @@ def test_matches_one_hot_formulas(backend, kind, counts, group_size, classes, gr
             lambda *inputs: torch.cat(ops.set_loss(*inputs, targets, chosen, class_loss=kind)), (logits, boxes)
         )
     assert_all_close(actual, with_gradients(expected, (logits.double(), boxes.double())), atol=2e-5, rtol=2e-4)
+
+
+@both_backends
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_logits_too_far_apart_for_fp32_probabilities(backend, kind):
+    logits, boxes, targets, chosen = problem([4, 2], 6, 5, layers=1)
+    with fastdetr.backend(backend):
+        actual = with_gradients(
+            lambda x: torch.cat(ops.set_loss(x, boxes, targets, chosen, class_loss=kind))[:, 0], [40 * logits]
+        )
+    expected = with_gradients(
+        lambda x: oracle(x[0], boxes[0].double(), targets, chosen[0], kind), [40 * logits.double()]
+    )
+    assert_all_close(actual, expected, atol=2e-5, rtol=2e-4)
 
 
 def both(logits, boxes, targets, chosen, **options):
