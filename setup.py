@@ -1,4 +1,4 @@
-"""Builds the assignment solver with CMake and ninja. All metadata is in pyproject.toml."""
+"""Builds the C++ and CUDA extension with CMake and ninja. All metadata is in pyproject.toml."""
 
 import importlib.util
 import subprocess
@@ -45,6 +45,6 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension("fastdetr._solver", sources=[], optional=True)],
+    ext_modules=[Extension("fastdetr._native", sources=[], optional=True)],
     cmdclass={"build_ext": CMakeBuild},
 )

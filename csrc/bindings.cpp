@@ -1,8 +1,9 @@
-// fastdetr._solver. It takes addresses rather than tensors, so it survives torch upgrades.
+// fastdetr._native. It takes addresses rather than tensors, so it survives torch upgrades.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "solvers.h"
+#include "winograd.h"
 
 namespace py = pybind11;
 using namespace fastdetr;
@@ -36,12 +37,26 @@ Batch describe(uintptr_t cost, const std::vector<int64_t>& shape, const std::vec
   return batch;
 }
 
+float* floats(uintptr_t address) { return reinterpret_cast<float*>(address); }
+
+void mix_winograd_filters(uintptr_t weight, uintptr_t filters, int64_t channels, int64_t features) {
+  winograd::mix_filters(floats(weight), floats(filters), channels, features);
+}
+
+// Addresses and sizes in the order of winograd::Convolution.
+void winograd_convolve(std::array<uintptr_t, 4> at, std::array<int64_t, 5> n, int threads, const std::string& set) {
+  winograd::convolve({floats(at[0]), floats(at[1]), floats(at[2]), floats(at[3]), n[0], n[1], n[2], n[3], n[4]},
+                     threads, set);
+}
+
 }  // namespace
 
-PYBIND11_MODULE(_solver, module) {
+PYBIND11_MODULE(_native, module) {
   py::class_<Batch>(module, "Batch").def(py::init(&describe));
   module.def("cpu_instruction_sets", &cpu_instruction_sets);
   module.def("solve_on_cpu", &solve_on_cpu, py::call_guard<py::gil_scoped_release>());
+  module.def("mix_winograd_filters", &mix_winograd_filters, py::call_guard<py::gil_scoped_release>());
+  module.def("winograd_convolve", &winograd_convolve, py::call_guard<py::gil_scoped_release>());
 #ifdef FASTDETR_CUDA
   module.attr("has_cuda") = true;
   module.def("cuda_workspace_bytes", &cuda_workspace_bytes);

@@ -26,7 +26,7 @@ const std::vector<InstructionSet>& supported() {
     if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       found.push_back({"avx512", solve_avx512});
     }
-    if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", solve_avx2});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", solve_avx2});
 #endif
     found.push_back({"portable", solve_portable});
     return found;

@@ -4,37 +4,11 @@
 #include <type_traits>
 #include <utility>
 
+#include "cpu_vector.h"
 #include "problem.h"
 
 namespace fastdetr {
 namespace {
-
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
-
-template <class Item, int Lanes>
-struct VectorOf {
-  typedef Item type __attribute__((vector_size(sizeof(Item) * Lanes)));
-};
-template <class Item, int Lanes = kVectorBytes / sizeof(Item)>
-using Vector = typename VectorOf<Item, Lanes>::type;
-
-template <int Lanes, class Item>
-FASTDETR_INLINE Vector<Item, Lanes> load(const Item* from) {
-  Vector<Item, Lanes> lanes;
-  __builtin_memcpy(&lanes, from, sizeof lanes);
-  return lanes;
-}
-
-template <class Item, class Lanes>
-FASTDETR_INLINE void store(Item* to, Lanes lanes) {
-  __builtin_memcpy(to, &lanes, sizeof lanes);
-}
 
 // Lane by lane, because a copy through memory would keep the caller's accumulator on the stack.
 template <class Item, int First, class Lanes, int... Lane>

@@ -86,9 +86,17 @@ def why_no_kernel(op: str, device: torch.device) -> str | None:
     return _why_no_solver(device) if op == "linear_assignment" else _why_no_triton(device)
 
 
+@functools.cache
+def cpu_instruction_set() -> str:
+    """The fastest that the extension has for this CPU; empty without the extension."""
+    if why_no_kernel("linear_assignment", torch.device("cpu")):
+        return ""
+    return importlib.import_module("fastdetr._native").cpu_instruction_sets()[0]
+
+
 def _why_no_solver(device: torch.device) -> str | None:
     try:
-        solver = importlib.import_module("fastdetr._solver")
+        solver = importlib.import_module("fastdetr._native")
     except ImportError as error:
         return f"the C++ extension is not built ({error}); install fastdetr with a C++ compiler present"
     if device.type == "cpu":

@@ -52,10 +52,10 @@ def run(options: Doctor) -> int:
             failed |= verdict.startswith("FAILED")
             print(f"  {op:<19}{code:<9}{verdict}{f' ({reason})' if reason else ''}")
     if why_no_kernel("linear_assignment", torch.device("cpu")) is None:
-        from fastdetr import _solver
+        from fastdetr import _native
 
         print(
-            f"\nsolver extension: {_solver.cpu_instruction_sets()[0]} on the CPU, "
-            f"{'with' if _solver.has_cuda else 'without'} CUDA"
+            f"\nsolver extension: {_native.cpu_instruction_sets()[0]} on the CPU, "
+            f"{'with' if _native.has_cuda else 'without'} CUDA"
         )
     return int(failed)

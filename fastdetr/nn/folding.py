@@ -13,6 +13,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from fastdetr import ops
 from fastdetr.backends import prefers_onednn, use_kernel
+from fastdetr.nn.cpu_convolution import Workspace, convolve
 from fastdetr.nn.stock import has_hooks, is_stock
 
 
@@ -29,7 +30,7 @@ class Unit(NamedTuple):
 class Folded(NamedTuple):
     weight: Tensor
     bias: Tensor
-    private: bool = False  # the model has one owner, so nobody else holds its activations
+    workspace: Workspace | None = None  # given by a model's only owner, so nobody else holds its activations
 
 
 Foldings = dict[nn.Module, Folded]
@@ -58,8 +59,8 @@ def conv_norm(unit: Unit, foldings: Foldings, x: Tensor) -> tuple[Tensor, Tensor
     """The result, and a bias that is still to be added: the next ReLU's pass does that for free."""
     if unit.conv not in foldings:
         return unit.norm(unit.conv(x)), None
-    weight, bias, _ = foldings[unit.conv]
-    return _convolve(unit.conv, x, weight, None), bias
+    folded = foldings[unit.conv]
+    return _convolve(unit.conv, x, folded, None, None, relu=False), folded.bias
 
 
 def conv_norm_relu(
@@ -72,8 +73,8 @@ def conv_norm_relu(
     """relu(norm(conv(x)) + shortcut), zero where `keep` [B, H, W] is False."""
     residual, pending_bias = shortcut or (None, None)
     if unit.conv in foldings and not use_kernel("bias_relu", x.device):
-        weight, own_bias, private = foldings[unit.conv]
-        out = _conv_relu_in_place(unit.conv, x, weight, _sum(own_bias, pending_bias), residual, private)
+        folded = foldings[unit.conv]
+        out = _convolve(unit.conv, x, folded, _sum(folded.bias, pending_bias), residual, relu=True)
         return out if keep is None else out * keep[:, None]
     out, bias = conv_norm(unit, foldings, x)
     residual = None if residual is None else residual.permute(0, 2, 3, 1)
@@ -85,29 +86,18 @@ def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return first if second is None else second if first is None else first + second
 
 
-def _convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-
-
-def _conv_relu_in_place(
-    conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, private: bool
+def _convolve(
+    conv: nn.Conv2d, x: Tensor, folded: Folded, bias: Tensor | None, residual: Tensor | None, relu: bool
 ) -> Tensor:
-    """Without the Triton kernel, the bias goes into the convolution, and oneDNN can take the rest too."""
+    """conv(x) + bias + residual, and perhaps a ReLU."""
+    weight, _, workspace = folded
     inputs = (x, weight, bias, residual)
     needs_grad = torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in inputs])
     if needs_grad or not prefers_onednn(x) or isinstance(conv.padding, str):
-        out = _convolve(conv, x, weight, bias)
-        return (out if residual is None else out.add_(residual)).relu_()
-    geometry = conv.padding, conv.stride, conv.dilation, conv.groups
-    if residual is None:
-        return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *geometry, "relu", [], "")
-    if private:  # reusing the shortcut's memory saves a large allocation and its page faults
-        return torch.ops.mkldnn._convolution_pointwise_.binary(
-            residual, x, weight, bias, *geometry, "add", None, "relu", [], ""
-        )
-    return torch.ops.mkldnn._convolution_pointwise.binary(
-        x, residual, weight, bias, *geometry, "add", None, "relu", [], ""
-    )
+        out = F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        out = out if residual is None else out.add_(residual)
+        return out.relu_() if relu else out
+    return convolve(conv, x, weight, bias, residual, relu, workspace)
 
 
 def residual_block(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from fastdetr.config import RESNETS
+from fastdetr.nn.cpu_convolution import Workspace
 from fastdetr.nn.folding import Folded, Foldings, Unit, conv_norm_relu, fold, residual_block, subsample
 from fastdetr.nn.stock import Checkpointable
 
@@ -83,8 +84,9 @@ class ResNet(nn.Module):
     @torch.no_grad()
     def fix_weights(self, dtype: torch.dtype) -> None:
         """Folds once and for all. Only for an owner who knows that the weights will never change."""
+        workspace = Workspace()
         self._fixed_foldings = {
-            conv: Folded(weight.to(dtype, memory_format=torch.channels_last), bias, private=True)
+            conv: Folded(weight.to(dtype, memory_format=torch.channels_last), bias, workspace)
             for conv, (weight, bias, _) in self.fold().items()
         }
 

@@ -1,10 +1,9 @@
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdetr.backends import on_host, use_kernel, why_no_kernel
+from fastdetr.backends import cpu_instruction_set, on_host, use_kernel, why_no_kernel
 from fastdetr.ops._library import define
 from fastdetr.reference import linear_assignment as reference
 from fastdetr.structures import Assignment
@@ -55,26 +54,19 @@ def _results(cost: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return cost.new_empty((*batch, cost.shape[-1]), dtype=torch.int64), cost.new_empty(batch, dtype=torch.int32)
 
 
-@functools.cache
-def cpu_instruction_set() -> str:
-    from fastdetr import _solver
-
-    return _solver.cpu_instruction_sets()[0]
-
-
 def solve(cost: Tensor, num_targets: Tensor | None, auction: bool, compiled: bool) -> tuple[Tensor, Tensor]:
     if not compiled:
         return reference.linear_assignment(cost, num_targets)
     if not cost.is_cpu and why_no_kernel("linear_assignment", cost.device):
         query_of_target, status = solve(cost.cpu(), None if num_targets is None else num_targets.cpu(), auction, True)
         return query_of_target.to(cost.device), status.to(cost.device)
-    from fastdetr import _solver
+    from fastdetr import _native
 
     query_of_target, status = _results(cost)
     if cost.dim() - 2 > _SOLVER_BATCH_DIMS:
         cost, num_targets = cost.flatten(0, -3), None if num_targets is None else num_targets.flatten()
     counts = (0, ()) if num_targets is None else (num_targets.data_ptr(), num_targets.stride())
-    batch = _solver.Batch(
+    batch = _native.Batch(
         cost.data_ptr(),
         cost.shape,
         cost.stride(),
@@ -85,11 +77,11 @@ def solve(cost: Tensor, num_targets: Tensor | None, auction: bool, compiled: boo
         auction,
     )
     if cost.is_cpu:
-        _solver.solve_on_cpu(batch, torch.get_num_threads(), cpu_instruction_set())
+        _native.solve_on_cpu(batch, torch.get_num_threads(), cpu_instruction_set())
     else:
-        workspace = cost.new_empty(_solver.cuda_workspace_bytes(batch), dtype=torch.uint8)
+        workspace = cost.new_empty(_native.cuda_workspace_bytes(batch), dtype=torch.uint8)
         stream = torch.cuda.current_stream(cost.device).cuda_stream
-        _solver.solve_on_cuda(batch, workspace.data_ptr(), cost.get_device(), stream)
+        _native.solve_on_cuda(batch, workspace.data_ptr(), cost.get_device(), stream)
     return query_of_target, status
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fastdetr import _solver
+from fastdetr import _native
 
 SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
 
@@ -28,7 +28,7 @@ def test_every_config_fits_the_card(capability):
 def test_the_cuda_solver_is_built_and_spills_nothing():
     import triton
 
-    assert _solver.has_cuda
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", _solver.__file__], text=True)
+    assert _native.has_cuda
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", _native.__file__], text=True)
     kernels = [line for line in usage.splitlines() if "REG:" in line]
     assert kernels and all("STACK:0" in line for line in kernels), usage

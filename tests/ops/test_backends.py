@@ -33,7 +33,7 @@ def test_an_unknown_backend_is_named():
 def test_everything_works_without_triton_and_the_extension():
     done = python("""
 import sys, torch
-sys.modules["triton"] = sys.modules["fastdetr._solver"] = None
+sys.modules["triton"] = sys.modules["fastdetr._native"] = None
 import fastdetr
 model = fastdetr.models.build(fastdetr.ModelConfig(backbone="resnet18", enc_layers=1, dec_layers=1))
 targets = [dict(labels=torch.tensor([1]), boxes=torch.rand(1, 4))]

@@ -8,7 +8,7 @@ from helpers import DEVICE
 from hypothesis import given, settings
 
 import fastdetr
-from fastdetr import _solver, ops
+from fastdetr import _native, ops
 
 algorithms = pytest.mark.parametrize("algorithm", ["hungarian", "auction"])
 devices = pytest.mark.parametrize("device", sorted({"cpu", DEVICE.type}))
@@ -37,7 +37,7 @@ def test_every_kind_in_either_layout_on_every_instruction_set(monkeypatch, shape
     for layout in (torch.from_numpy(cost), torch.from_numpy(cost).mT.contiguous().mT):
         first = solve(layout, counts, algorithm=algorithm)
         assert_optimal(cost, counts, *first)
-        for name in _solver.cpu_instruction_sets():
+        for name in _native.cpu_instruction_sets():
             monkeypatch.setattr(
                 sys.modules["fastdetr.ops.linear_assignment"], "cpu_instruction_set", lambda name=name: name
             )

@@ -1,0 +1,42 @@
+"""3x3 convolution + bias + ReLU on a CPU with a quarter of the products; see csrc/winograd.h. oneDNN has no such."""
+
+import torch
+from torch import Tensor, nn
+
+from fastdetr.backends import cpu_instruction_set
+
+_PANEL, _PLACES = 64, 36
+_FEWEST_PIXELS = 256  # below this, reading filters of four times the size costs more than the products save
+
+
+def pays(conv: nn.Conv2d, x: Tensor) -> bool:
+    return (
+        (conv.kernel_size, conv.stride, conv.padding, conv.dilation) == ((3, 3), (1, 1), (1, 1), (1, 1))
+        and conv.groups == 1
+        and conv.in_channels % _PANEL == conv.out_channels % _PANEL == 0
+        and x.shape[2] * x.shape[3] >= _FEWEST_PIXELS
+        and cpu_instruction_set() in ("avx2", "avx512")
+    )
+
+
+def mixed_filters(weight: Tensor) -> Tensor:
+    from fastdetr import _native
+
+    features, channels = weight.shape[:2]
+    taps = weight.float().permute(2, 3, 1, 0).contiguous()
+    filters = taps.new_empty(features // _PANEL, _PLACES, channels, _PANEL)
+    _native.mix_winograd_filters(taps.data_ptr(), filters.data_ptr(), channels, features)
+    return filters
+
+
+def convolve(x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
+    """Of fp32 [B, C, H, W], into channels-last memory."""
+    from fastdetr import _native
+
+    if x.shape[1] != filters.shape[2]:
+        raise ValueError(f"the convolution takes {filters.shape[2]} channels, got {x.shape[1]}")
+    pixels, bias = x.permute(0, 2, 3, 1).contiguous(), bias.float().contiguous()
+    out = pixels.new_empty(*pixels.shape[:3], len(filters) * _PANEL)
+    addresses = [tensor.data_ptr() for tensor in (pixels, filters, bias, out)]
+    _native.winograd_convolve(addresses, [*pixels.shape, out.shape[3]], torch.get_num_threads(), cpu_instruction_set())
+    return out.permute(0, 3, 1, 2)
