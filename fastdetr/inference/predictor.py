@@ -74,12 +74,11 @@ class Predictor:
         results = dict(self.stream(Inputs(images)))
         return [self.named(results[index]) for index in range(len(results))]
 
-    @torch.inference_mode()
     def attention(self, image: Any, points: Sequence[Sequence[float]] = ()) -> Result:
         """One image's detections, with `decoder_attention` [N, h, w] for each of them and
         `encoder_attention` [P, h, w] for each (x, y) pixel of `points`: the last layers', over the feature map."""
         batch = self._collate([self._prepare(Inputs(image), 0)], [0], None)
-        with recording_attention(self.model) as recorded, autocast(self.device, self.dtype):
+        with torch.inference_mode(), recording_attention(self.model) as recorded, autocast(self.device, self.dtype):
             result = self.model.decode(self.model.infer(batch.to(self.device)), batch, self.threshold)[0]
             result |= attention_maps(recorded, result["queries"], points, batch.original_sizes[0])
         return self.named({name: values.cpu() for name, values in result.items()})

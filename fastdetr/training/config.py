@@ -60,7 +60,7 @@ class TrainConfig(LossConfig):
     resume: str | None = None
     """A run's folder, or a checkpoint of ours or of the original DETR. Settings may differ from that run's."""
     eval: bool = False
-    """Only evaluate."""
+    """Only evaluate: `resume`, `weights`, or else the best model in `output_dir`."""
     eval_every: int = 1
     """Epochs between evaluations and checkpoints."""
     log_every: int = 20

@@ -37,6 +37,7 @@ class Loop:
             else min(_MOST_WORKERS, max(0, spare_cores)) * self.on_gpu
         )
 
+        self.saved_at = time.monotonic()
         self.module: Any = objective
         # fp16 needs its loss scaled before the backward pass, which a graph has already run.
         capturable = (
@@ -52,7 +53,7 @@ class Loop:
     def step_number(self, position: Position) -> int:
         return position.epoch * self.steps_per_epoch + position.step_in_epoch
 
-    def run_epoch(self, position: Position, signals: list[int], logs: Any, saved_at: list[float]) -> Iterator[bool]:
+    def run_epoch(self, position: Position, signals: list[int], logs: Any) -> Iterator[bool]:
         """Yields when a checkpoint is due: True if the run should then stop. All ranks yield together."""
         config, size = self.config, self.config.batch_size
         steps = self.samples.steps(position.epoch, self.images_per_step, self.grid if config.group_by_size else None)
@@ -68,7 +69,7 @@ class Loop:
             progress(None, title, len(steps) * self.images_per_step, initial=done, unit="img", leave=False) as bar,
         ):
             while batches := list(itertools.islice(loader, config.accumulation_steps)):
-                save_is_due = time.monotonic() - saved_at[0] > 60 * config.checkpoint_minutes
+                save_is_due = time.monotonic() - self.saved_at > 60 * config.checkpoint_minutes
                 boxes, stopping, saving = self.ranks.add_up(
                     [sum(sum(batch.counts) for batch in batches), bool(signals), save_is_due]
                 )

@@ -1,6 +1,7 @@
 """Each model's defaults. This is the only part of the trainer that tells models apart."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdetr.config import DEFAULT_WEIGHTS, LETR_SETTINGS
@@ -83,6 +84,15 @@ def completed(config: TrainConfig) -> TrainConfig:
     return dataclasses.replace(
         config, **{name: value for name, value in defaults.items() if getattr(config, name) is None}
     )
+
+
+def for_evaluation(config: TrainConfig) -> TrainConfig:
+    """With no weights named, it scores the best model of the run in `output_dir`. Of stages, the last counts."""
+    if config.resume and Path(config.resume, "focal/last").exists():
+        return dataclasses.replace(config, resume=str(Path(config.resume, "focal")))
+    if not (config.resume or config.weights) and config.output_dir and (config.output_dir / "best").exists():
+        return dataclasses.replace(config, resume=str(config.output_dir / "best"))
+    return config
 
 
 def stages(config: TrainConfig) -> list[TrainConfig]:

@@ -88,10 +88,9 @@ class Run:
         if self.ranks.is_first:
             self.folder.claim()
             self.logs = log_files.Logs(self.folder.path, self.loop.step_number(position), config.tensorboard)
-        self.saved_at = [time.monotonic()]
         with deferred_signals() as signals:
             while position.epoch < config.epochs:
-                for stopping in self.loop.run_epoch(position, signals, self.logs, self.saved_at):
+                for stopping in self.loop.run_epoch(position, signals, self.logs):
                     self._save_last()
                     if stopping:
                         stop(signals)
@@ -160,7 +159,7 @@ class Run:
                 "position": dataclasses.asdict(self.position),
             }
             self.folder.save("last", self._kept_model(), state)
-        self.saved_at[0] = time.monotonic()
+        self.loop.saved_at = time.monotonic()
 
     def _evaluate(self, model: Detector) -> tuple[Report, Predictor]:
         # The weights change between evaluations, so graphs would have to be captured anew each time.

@@ -112,6 +112,8 @@ def starting_model(config: TrainConfig, train: Split, backbone: nn.Module | None
     if source not in (None, "none"):
         return _fine_tuned(config, train, str(source), settings | own_backbone)
 
+    if config.eval:
+        raise ValueError("there is no trained model to evaluate: give weights or resume")
     if config.backbone_weights not in (None, "none") and config.backbone is None and backbone is None:
         state = state_of(read_file(locate(str(config.backbone_weights))))
         settings["backbone"] = resnet_name({f".{key}": tensor for key, tensor in state.items()})
@@ -128,7 +130,11 @@ def _fine_tuned(config: TrainConfig, train: Split, source: str, settings: dict[s
         source, **{name: settings[name] for name in ("dilation", "nheads", "backbone") if name in settings}
     )
     stored, classes = loaded.config, _class_settings(config, train)
-    wanted = stored.changed(architecture=config.model, masks=config.masks)
+    if config.eval and not stored.architecture.startswith(config.model):
+        raise ValueError(
+            f"{source} is a {stored.architecture} model, so there is no trained {config.model} to evaluate"
+        )
+    wanted = stored.changed(architecture=stored.architecture if config.eval else config.model, masks=config.masks)
     if stored.architecture == "detr" and config.model != "detr":
         wanted = wanted.changed(**recipe_for(config).model_settings, max_size=ModelConfig.max_size)
     backbone = settings.pop("backbone") if isinstance(settings.get("backbone"), nn.Module) else None

@@ -6,7 +6,7 @@ from torch import nn
 
 from fastdetr.models.detector import Detector
 from fastdetr.training.config import TrainConfig
-from fastdetr.training.recipes import stages
+from fastdetr.training.recipes import for_evaluation, stages
 from fastdetr.training.run import Run
 from fastdetr.training.run_folder import RunFolder
 
@@ -42,8 +42,9 @@ class Trainer:
 
     def fit(self) -> dict[str, Any]:
         """Trains, or continues to, and returns the last line of log.txt. `self.model` then has the last weights."""
-        later = stages(self.config)
-        for config in later or [self.config]:
+        later = [] if self.config.eval else stages(self.config)
+        only = for_evaluation(self.config) if self.config.eval and self.model is None else self.config
+        for config in later or [only]:
             run = Run(config, None if later else self.model, self._data, self._transforms, self._backbone)
             result = run.evaluate_only() if config.eval else run.train()
             self.model = run.model

@@ -79,6 +79,7 @@ def test_attention_maps_are_rows_of_the_full_matrices():
     ((_, raw),) = order.stream(fastdetr.inference.inputs.Inputs(IMAGES[0]))
     torch.testing.assert_close(result["decoder_attention"], full["decoder"][raw["queries"].to(DEVICE)].cpu())
     torch.testing.assert_close(result["encoder_attention"], full["encoder"][[5]].cpu())
+    assert not result["encoder_attention"].is_inference()
 
 
 def test_masks_of_kept_queries_equal_those_of_the_full_postprocessing():

@@ -299,6 +299,18 @@ def test_letr_runs_its_stages_in_turn_and_resumes_in_any(data, tmp_path, monkeyp
     final = fastdetr.from_pretrained(tmp_path / "best")
     torch.testing.assert_close(final.letr.state_dict(), weights(tmp_path / "coarse", "best"), atol=0, rtol=0)
     assert fastdetr.Predictor(final, threshold=0)(data / "val2017/1_00.png")[0]["lines"].shape == (10, 4)
+    for named in ({}, {"resume": tmp_path}, {"weights": tmp_path / "best"}):
+        trainer = Trainer(TrainConfig(data=data, output_dir=tmp_path, model="letr", eval=True, device="cpu", **named))
+        assert "test_sAP10" in trainer.fit()
+        torch.testing.assert_close(trainer.model.state_dict(), final.state_dict(), atol=0, rtol=0)
+
+
+def test_evaluating_without_trained_weights_is_refused(data, tmp_path):
+    with pytest.raises(ValueError, match="no trained model to evaluate"):
+        fit(data, tmp_path, eval=True)
+    tiny_model().save_pretrained(tmp_path / "boxes")
+    with pytest.raises(ValueError, match="is a detr model, so there is no trained letr to evaluate"):
+        fit(data, tmp_path, eval=True, model="letr", weights=tmp_path / "boxes")
 
 
 @pytest.mark.parametrize("model", ["faster_rcnn", "retinanet", "fast_rcnn", "rcnn"])
