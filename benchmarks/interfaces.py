@@ -1,6 +1,7 @@
 """Workloads for what users wait for outside the model: the loader, annotations, imports and commands."""
 
 import functools
+import itertools
 import json
 import random
 import subprocess
@@ -21,6 +22,16 @@ from fastdetr.data.layout import Wanted
 from fastdetr.data.loader import Samples
 
 SCRATCH = tempfile.TemporaryDirectory()
+# The toy model costs so little that a run on many images shows everything else.
+TOY = {
+    "backbone": "resnet18",
+    "enc_layers": 1,
+    "dec_layers": 1,
+    "dim_feedforward": 256,
+    "image_size": 32,
+    "max_size": 54,
+}
+MODELS = {"R50": {}, "R152": {"backbone": "resnet152", "enc_layers": 12, "dec_layers": 12}, "toy": TOY}
 
 
 def in_one_thread(call):
@@ -94,25 +105,56 @@ def annotations(images, boxes, device):
 
 
 @functools.cache
-def saved_model():
-    seeded_model(fastdetr.ModelConfig(), torch.device("cpu")).save_pretrained(Path(SCRATCH.name, "model"))
-    return str(Path(SCRATCH.name, "model"))
+def saved_model(name="R50"):
+    seeded_model(fastdetr.ModelConfig(**MODELS[name]), torch.device("cpu")).save_pretrained(Path(SCRATCH.name, name))
+    return str(Path(SCRATCH.name, name))
 
 
 def process(arguments, device):
+    given = [saved_model(argument) if argument in MODELS else argument for argument in arguments]
+
     def run():
-        given = [saved_model() if argument == "MODEL" else argument for argument in arguments]
-        subprocess.run([sys.executable, *given], check=True, capture_output=True, cwd=SCRATCH.name)
+        with tempfile.TemporaryDirectory() as empty:
+            subprocess.run([sys.executable, *given], check=True, capture_output=True, cwd=empty)
 
     return Case({OURS: lambda: run}, lambda: None)
+
+
+def command(line, device):
+    return process(["-m", "fastdetr", *line.split()], device)
+
+
+def with_dataset(line, train, val, size, device):
+    """Seven objects an image, as in COCO. All images are links to one file."""
+    rng, root = random.Random(0), Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    (root / "annotations").mkdir()
+    for name, count in (("train2017", train), ("val2017", val)):
+        (root / name).mkdir()
+        for index in range(count):
+            if index % 10_000 == 0:  # file systems limit the links to one file
+                photo(size).save(source := root / f"{name} {index}.jpg")
+            (root / name / f"{index}.jpg").hardlink_to(source)
+        images = [{"id": n, "file_name": f"{n}.jpg", "height": size[0], "width": size[1]} for n in range(count)]
+        boxes = ([rng.uniform(0.05, 0.5) * side for side in 2 * size[::-1]] for _ in range(7 * count))
+        objects = [
+            {"id": n, "image_id": n // 7, "category_id": rng.randrange(80), "bbox": box} for n, box in enumerate(boxes)
+        ]
+        contents = {"images": images, "annotations": objects}
+        contents["categories"] = [{"id": n, "name": f"class {n}"} for n in range(80)]
+        (root / f"annotations/instances_{name}.json").write_text(json.dumps(contents))
+    return process(["-m", "fastdetr", *line.split(), "--data", str(root)], device)
+
+
+def photo(size):
+    return Image.effect_noise(resized(size, 48)[::-1], 60).resize(size[::-1]).convert("RGB")
 
 
 def predict(count, size, device):
     folder = Path(SCRATCH.name, f"{count} of {size}")
     folder.mkdir(exist_ok=True)
     for index in range(count):
-        Image.effect_noise(resized(size, 48)[::-1], 60).resize(size[::-1]).convert("RGB").save(folder / f"{index}.jpg")
-    return process(["-m", "fastdetr", "predict", str(folder), "--weights", "MODEL"], device)
+        photo(size).save(folder / f"{index}.jpg")
+    return process(["-m", "fastdetr", "predict", str(folder), "--weights", "R50"], device)
 
 
 def call(function, device):
@@ -127,8 +169,9 @@ def workloads(inputs):
         "import fastdetr and its Predictor": functools.partial(
             process, ["-c", "import torch, torchvision, fastdetr; fastdetr.Predictor"]
         ),
-        "fastdetr --help": functools.partial(process, ["-m", "fastdetr", "--help"]),
-        "fastdetr doctor": functools.partial(process, ["-m", "fastdetr", "doctor"]),
+        "fastdetr --help": functools.partial(command, "--help"),
+        "fastdetr doctor": functools.partial(command, "doctor"),
+        "fastdetr bench --quick": functools.partial(command, "bench --quick"),
         "fastdetr predict, 1 image of 640x480": functools.partial(predict, 1, (480, 640)),
         "fastdetr predict, 1 image of 6400x4800": functools.partial(predict, 1, (4800, 6400)),
         "fastdetr predict, 10 images of 640x480": functools.partial(predict, 10, (480, 640)),
@@ -137,5 +180,20 @@ def workloads(inputs):
         "read 11,800 images and 86,000 boxes": functools.partial(annotations, 11_800, 86_000),
         "read 118,000 images and 860,000 boxes": functools.partial(annotations, 118_000, 860_000),
     }
+    evaluate, train = "evaluate --weights {}", "train --weights {} --output_dir out --epochs 1"
+    for name, line, *dataset in [
+        ("evaluate, 2 images", evaluate.format("R50"), 0, 2, (480, 640)),
+        ("evaluate, 20 images", evaluate.format("R50"), 0, 20, (480, 640)),
+        ("evaluate, toy model, 5,000 images", evaluate.format("toy") + " --batch_size 64", 0, 5_000, (32, 48)),
+        ("evaluate, toy model, 50,000 images", evaluate.format("toy") + " --batch_size 64", 0, 50_000, (32, 48)),
+        ("train, 2 images", train.format("R50"), 2, 2, (480, 640)),
+        ("train, 20 images", train.format("R50"), 20, 2, (480, 640)),
+        ("train, toy model, 1,000 images", train.format("toy") + " --batch_size 16", 1_000, 100, (32, 48)),
+        ("train, toy model, 10,000 images", train.format("toy") + " --batch_size 16", 10_000, 1_000, (32, 48)),
+    ]:
+        cases[f"fastdetr {name}"] = functools.partial(with_dataset, line, *dataset)
+    for kind, model in itertools.product(("onnx", "transformers", "detr"), ("R50", "R152")):
+        line = f"export --weights {model} --format {kind} --output exported"
+        cases[f"fastdetr export, {model} to {kind}"] = functools.partial(command, line)
     for name, make in cases.items():
         yield Workload("interface", name, make, ())

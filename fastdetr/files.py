@@ -1,5 +1,6 @@
 """Reading JSON, and writing files so that a crash leaves the old one whole."""
 
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -25,9 +26,18 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+def write_json(path: Path, value: Any) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=indent) + "\n")
+        temporary.write_text(json.dumps(value, indent=1) + "\n")
+
+
+def write_json_list(path: Path, entries: Iterator[Any]) -> None:
+    """For millions of entries, which as Python objects would not fit in memory together."""
+    with replacing(path) as temporary, temporary.open("w") as file:
+        file.write("[")
+        for index, some in enumerate(iter(lambda: list(itertools.islice(entries, 1000)), [])):
+            file.write(", " * (index > 0) + json.dumps(some)[1:-1])
+        file.write("]\n")
 
 
 def read_json(path: Path) -> Any:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,9 +22,8 @@ class Report:
         shown = ("AP", "AP50", "AP75", "mask_AP", "PQ", "PQ_things", "PQ_stuff", "sAP5", "sAP10", "sAP15", "sF10")
         return "  ".join(f"{name} {self.metrics[name]:.3f}" for name in shown if name in self.metrics)
 
-    def results(self) -> list[dict[str, Any]]:
+    def results(self) -> Iterator[dict[str, Any]]:
         """COCO's result format, in the dataset's own ids."""
-        results = []
         for index, found in enumerate(self.found):
             image_id, field_name = self.split.record(index).id, "bbox" if self.split.key == "boxes" else "line"
             rows = zip(
@@ -40,8 +39,7 @@ class Report:
                     field_name: coords,
                     "score": confidence,
                 }
-                results.append(entry if found.masks is None else entry | {"segmentation": found.masks[position]})
-        return results
+                yield entry if found.masks is None else entry | {"segmentation": found.masks[position]}
 
 
 def score(split: Split, found: Sequence[Found], queries: int = 100, panoptic: bool = False) -> Report:

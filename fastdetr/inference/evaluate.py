@@ -10,7 +10,7 @@ from fastdetr.config import ModelConfig
 from fastdetr.data.masks import encode_masks
 from fastdetr.data.split import Classes, Split, some_names
 from fastdetr.evaluation.report import Found, Report, score
-from fastdetr.files import write_json
+from fastdetr.files import write_json, write_json_list
 from fastdetr.inference.predictor import Predictor
 from fastdetr.log import logger, progress
 from fastdetr.weights.transfer import name_key
@@ -77,6 +77,6 @@ def write_report(report: Report, folder: Path) -> None:
     from fastdetr.viz.plots import precision_recall  # matplotlib is slow to import
 
     write_json(folder / "metrics.json", {**report.metrics, "per_class": report.per_class})
-    write_json(folder / "results.json", report.results(), indent=None)
+    write_json_list(folder / "results.json", report.results())
     title = report.split.name + (", IoU 0.5" if report.split.key == "boxes" else "")
     precision_recall(report.curves, title, folder / "precision_recall.png")

@@ -40,8 +40,6 @@ _ROWS = {
 }
 
 
-@torch.compiler.assume_constant_result
-@functools.cache
 def _places(losses: tuple[str, ...], layers: int) -> tuple[tuple[str, int], ...]:
     """Each key, in the original's order, with its place among the op's flattened terms and metrics."""
     rows = {name: row for loss in losses for name, row in _ROWS[loss].items()}
@@ -49,6 +47,9 @@ def _places(losses: tuple[str, ...], layers: int) -> tuple[tuple[str, int], ...]
     rows.pop("class_error", None)
     earlier = [(f"{name}_{layer}", row * layers + layer) for layer in range(layers - 1) for name, row in rows.items()]
     return (*places, *earlier)
+
+
+_kept_places = functools.cache(_places)
 
 
 def mean_num_boxes(counts: Tensor, groups: int = 1) -> Tensor:
@@ -144,7 +145,8 @@ class SetCriterion(nn.Module):
             self.matcher, logits, coords, padded, key, self.kind, self.empty_weight, num_boxes
         )
         values = [*scalars(result.terms), *result.metrics.view(-1).unbind()]
-        losses = {name: values[place] for name, place in _places(tuple(self.losses), len(layers))}
+        places = (_places if torch.compiler.is_compiling() else _kept_places)(tuple(self.losses), len(layers))
+        losses = {name: values[place] for name, place in places}
         if "masks" in self.losses:
             indices = index_pairs(Assignment(query_of_target[-1], status[-1]), counts_of(targets), logits.shape[2])
             losses.update(self.loss_masks(layers[-1], targets, indices, num_boxes))

@@ -7,7 +7,7 @@ from fastdetr import ops
 from fastdetr.backends import current_backend, on_host, use_kernel
 from fastdetr.nn.matcher import HungarianMatcher
 from fastdetr.ops._library import check_predictions
-from fastdetr.ops.linear_assignment import solve
+from fastdetr.ops.linear_assignment import MAX_SIDE, solve
 from fastdetr.ops.set_loss import loss_constants
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.reference.match_cost import unmasked_cost
@@ -27,7 +27,7 @@ def matched_loss(
 ) -> tuple[SetLoss, Assignment]:
     """Of predictions [L, B, Q, ...]."""
     boxes, focal = key == "boxes", matcher.class_cost == "focal"
-    if not on_host(logits) or current_backend() != "auto":
+    if not _takes_shortcut(matcher, logits, targets):
         assignment = matcher.assign(logits, coords, targets, key)
         options = kind.options()
         options.update(class_weight=class_weight, giou=boxes, num_boxes=num_boxes)
@@ -49,3 +49,12 @@ def matched_loss(
         pairs = Pairs.solved(chosen, targets, logits.shape[2])
         measured = measure(scores, places, targets, pairs, status, *constants, kind, boxes, softmax)
     return measured.attach(logits, coords), Assignment(chosen, status)
+
+
+def _takes_shortcut(matcher: HungarianMatcher, logits: Tensor, targets: Targets) -> bool:
+    return (
+        on_host(logits)
+        and current_backend() == "auto"
+        and getattr(matcher.assign, "__func__", None) is HungarianMatcher.assign
+        and max(logits.shape[2], targets.labels.shape[1]) <= MAX_SIDE
+    )

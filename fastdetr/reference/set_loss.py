@@ -41,9 +41,8 @@ class Pairs(NamedTuple):
         chosen = query_of_target.reshape(layers, batch, groups * capacity, 1)
         query, labels, coords = chosen.relu(), targets.labels.unsqueeze(2), targets.coords
         if groups > 1:
-            query += torch.arange(0, queries, queries // groups, device=query.device).repeat_interleave(capacity)[
-                :, None
-            ]
+            first_queries = torch.arange(0, queries, queries // groups, device=query.device)
+            query += first_queries.repeat_interleave(capacity)[:, None]
             labels, coords = labels.repeat(1, groups, 1), coords.repeat(1, groups, 1)
         return cls(query, chosen.signbit(), labels, coords, groups)
 

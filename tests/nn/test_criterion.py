@@ -160,6 +160,16 @@ def test_a_custom_matcher_is_used_even_if_it_is_one_to_many():
     torch.testing.assert_close(losses["loss_bbox_0"], (boxes[0, 0, :2] - targets[0]["boxes"]).abs().sum())
 
 
+def test_a_matcher_that_only_changes_its_assignment_is_used():
+    class ByBoxesAlone(HungarianMatcher):
+        def assign(self, logits, *rest):
+            return super().assign(torch.zeros_like(logits), *rest)
+
+    outputs, targets = as_outputs(*predictions(2)), random_targets([3, 4], 5)
+    custom, plain = (detr_criterion(5, 2, matcher=own) for own in (ByBoxesAlone(99, 5, 2), HungarianMatcher(0, 5, 2)))
+    torch.testing.assert_close(custom(outputs, targets), plain(outputs, targets))
+
+
 def test_edited_class_weights_and_loss_weights_are_used():
     (logits, boxes), criterion = predictions(1, layers=1), detr_criterion(5, 1)
     targets = random_targets([2], 5)
