@@ -27,16 +27,15 @@ class Overlap(NamedTuple):
     hull: Tensor  # likewise
 
     @classmethod
-    def of(cls, first: Tensor, second: Tensor, gaps: Tensor) -> "Overlap":
-        """Of broadcastable (cx, cy, w, h) boxes [4, ...], given `gaps` = |first - second|, which L1 needs too.
+    def of(cls, size: Tensor, other_size: Tensor, distance: Tensor) -> "Overlap":
+        """From the boxes' sizes and their centres' distance on each axis, all broadcastable [2, ...].
 
         Along an axis, let r be the larger of the centres' distance and half the sizes' difference. Then
         the intersection is the mean size less r, and the hull the mean size plus r. That takes half the
         operations of comparing corners.
         """
-        size, other_size = first[2:], second[2:]
         mean_size = size.lerp(other_size, 0.5)
-        inner = (mean_size - gaps[:2]).clamp_max_(size).clamp_max_(other_size)
+        inner = (mean_size - distance).clamp_max_(size).clamp_max_(other_size)
         outer = inner.lerp(mean_size, 2)
         shared, hull = _area(inner.relu()), _area(outer)
         union = (_area(size) - shared).addcmul_(*other_size.unbind())
@@ -44,14 +43,13 @@ class Overlap(NamedTuple):
         union, hull = torch.threshold_(union, EMPTY_AREA, 1), torch.threshold_(hull, EMPTY_AREA, 1)
         return cls(shared.div_(union), uncovered.div_(hull), size, inner, outer, union, hull)
 
-    def loss_slopes(self, difference: Tensor) -> tuple[Tensor, Tensor]:
-        """Of 1 - GIoU by the first box's centre and size, given first - second. Two ends that tie take half each."""
+    def loss_slopes(self, offset: Tensor, growth: Tensor) -> tuple[Tensor, Tensor]:
+        """Of 1 - GIoU by the first box's centre and size, given how far they exceed the second's. Tied ends share."""
         per_union, per_hull = self.union.reciprocal(), self.hull.reciprocal()
         by_union = (self.iou * per_union).sub_(per_hull)
         against_inner = self.inner.flip(0).relu_().mul_(per_union.add_(by_union)).masked_fill_(self.inner < 0, 0)
         by_outer = self.outer.flip(0).mul_(per_hull.addcmul_(self.slack, per_hull, value=-1))
         # An end moves the hull where it lies outside the other box's end, and else the intersection.
-        offset, growth = difference.chunk(2)
         half_sum = by_outer.lerp(against_inner, 0.5)
         by_high = offset.add(growth, alpha=0.5).sign_().mul_(half_sum)
         by_low = offset.sub(growth, alpha=0.5).sign_().mul_(half_sum)

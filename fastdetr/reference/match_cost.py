@@ -34,23 +34,25 @@ def unmasked_cost(
     predicted, truth = coords.permute(3, 0, 1, 2).contiguous(), targets.coords.permute(2, 0, 1).contiguous()
 
     def cost_of(score: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        gaps = (source - target).abs_()
-        cost = gaps.sum(0).mul_(cost_l1)
+        (centre, size), (other_centre, other_size) = source.chunk(2), target.chunk(2)
+        distance = (centre - other_centre).abs_()
+        cost = torch.add(*(size - other_size).abs_().add_(distance).unbind()).mul_(cost_l1)
         cost.sub_(_focal_score(score.float(), alpha, gamma) if focal else score, alpha=cost_class)
         if cost_giou:
-            overlap = Overlap.of(source, target, gaps)
+            overlap = Overlap.of(size, other_size, distance)
             cost.sub_(overlap.iou.sub_(overlap.slack), alpha=cost_giou)
         return cost
 
     if not scores.is_cpu or _is_small(targets, layers * queries):
         score = scores.gather(3, labels.unsqueeze(1).expand(layers, -1, queries, -1)).transpose(2, 3)
         return cost_of(score, predicted.unsqueeze(3), truth.view(4, 1, batch, capacity, 1))
-    cost = coords.new_empty(layers, batch, capacity, queries)
-    for chunk in (~targets.padding()).nonzero().split(max(_PAIRS_PER_CPU_STEP // (layers * queries), 1)):
-        image, index = chunk.unbind(1)
-        score, target = scores.transpose(2, 3)[:, image, labels[image, index]], truth[:, image, index]
-        cost[:, image, index] = cost_of(score, predicted.index_select(2, image), target[:, None, :, None])
-    return cost
+    cost, step = coords.new_empty(layers, batch * capacity, queries), max(_PAIRS_PER_CPU_STEP // (layers * queries), 1)
+    for slots in (~targets.padding()).flatten().nonzero().view(-1).split(step):
+        image = slots // capacity
+        score = scores.transpose(2, 3)[:, image, labels.take(slots)]
+        target = truth.view(4, 1, batch * capacity, 1).index_select(2, slots)
+        cost.index_copy_(1, slots, cost_of(score, predicted.index_select(2, image), target))
+    return cost.view(layers, batch, capacity, queries)
 
 
 def _is_small(targets: Targets, pairs_per_target: int) -> bool:

@@ -101,8 +101,8 @@ def _box_terms(source: Tensor, pairs: Pairs, giou: bool) -> tuple[Tensor, Tensor
     gaps = difference.abs()
     parts, iou = [gaps.sum(0, keepdim=True), difference.sign()], None
     if giou:
-        overlap = Overlap.of(source, target, gaps)
-        parts += [(overlap.slack - overlap.iou).add_(1).unsqueeze(0), *overlap.loss_slopes(difference)]
+        overlap = Overlap.of(source[2:], target[2:], gaps[:2])
+        parts += [(overlap.slack - overlap.iou).add_(1).unsqueeze(0), *overlap.loss_slopes(*difference.chunk(2))]
         iou = overlap.iou
     else:
         parts += [torch.zeros_like(part) for part in parts]
