@@ -217,7 +217,7 @@ def _objects_of(target: Mapping[str, Any], image: int, key: str | None) -> tuple
     if "labels" not in target or key not in target:
         raise ValueError(f"image {image}: a target needs 'labels' and {key!r}, got {list(target)}")
     labels, coords = target["labels"], target[key]
-    if labels.dim() != 1 or (coords.shape != (len(labels), 4) and labels.numel() + coords.numel() > 0):
+    if labels.dim() != 1 or (coords.shape != (labels.shape[0], 4) and labels.numel() + coords.numel() > 0):
         shapes = f"{tuple(labels.shape)} and {tuple(coords.shape)}"
         raise ValueError(f"image {image}: labels and {key} must have shapes [N] and [N, 4], got {shapes}")
     return labels, coords

@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,22 +44,19 @@ def unmasked_cost(
             cost.sub_(overlap.iou.sub_(overlap.slack), alpha=cost_giou)
         return cost
 
-    if not scores.is_cpu or _is_small(targets, layers * queries):
+    counts = targets.counts.tolist() if scores.is_cpu else None
+    # Picking out the real targets pays once there are many pairs, and sooner if many of them are padding.
+    if counts is None or (2 * batch * capacity - sum(counts)) * layers * queries <= _PAIRS_PER_CPU_STEP // 2:
         score = scores.gather(3, labels.unsqueeze(1).expand(layers, -1, queries, -1)).transpose(2, 3)
         return cost_of(score, predicted.unsqueeze(3), truth.view(4, 1, batch, capacity, 1))
     cost, step = coords.new_empty(layers, batch * capacity, queries), max(_PAIRS_PER_CPU_STEP // (layers * queries), 1)
-    for slots in (~targets.padding()).flatten().nonzero().view(-1).split(step):
-        image = slots // capacity
+    real = [(image, image * capacity + index) for image, count in enumerate(counts) for index in range(count)]
+    for first in range(0, len(real), step):
+        image, slots = torch.from_numpy(np.array(real[first : first + step], np.int64).T.copy()).unbind()
         score = scores.transpose(2, 3)[:, image, labels.take(slots)]
         target = truth.view(4, 1, batch * capacity, 1).index_select(2, slots)
         cost.index_copy_(1, slots, cost_of(score, predicted.index_select(2, image), target))
     return cost.view(layers, batch, capacity, queries)
-
-
-def _is_small(targets: Targets, pairs_per_target: int) -> bool:
-    """Whether picking out the real targets would take longer than computing the padding too."""
-    slots = targets.labels.numel()
-    return (2 * slots - sum(targets.counts.tolist())) * pairs_per_target <= _PAIRS_PER_CPU_STEP // 2
 
 
 def _focal_score(logits: Tensor, alpha: float, gamma: float) -> Tensor:

@@ -119,7 +119,7 @@ def _poison(logits: Tensor, coords: Tensor, targets: Targets, kind: ClassLoss, b
 
 def cardinality_error(is_object: Tensor, counts: Tensor) -> Tensor:
     """The mean error in the number of objects, from [L, B, Q, 1]."""
-    return is_object.sum((2, 3)).sub_(counts).abs_().sum(1) / max(len(counts), 1)
+    return is_object.sum((2, 3)).sub_(counts).abs_().sum(1) / max(counts.shape[0], 1)
 
 
 def set_loss(
