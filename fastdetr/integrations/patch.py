@@ -38,9 +38,7 @@ def patch(model: Module) -> Module:
         raise ValueError("; ".join([f"this {type(model).__name__} has nothing that fastdetr can replace", *report]))
     if not hasattr(model, "patch_report"):
         origins = {base.__module__.partition(".")[0] for base in type(model).__mro__[: 1 + is_patched(model) * 2]}
-        # DETR's mask head copies each map once per query, and would transpose a channels-last one every time.
-        takes_channels_last = bool(origins & {"transformers", "torchvision"}) and not hasattr(model, "mask_head")
-        resnets.finish_layout(model, takes_channels_last)
+        resnets.finish_layout(model, host_takes_channels_last=bool(origins & {"transformers", "torchvision"}))
     model.patch_report = report  # type: ignore[assignment]
     logger.info("\n".join(report))
     return model

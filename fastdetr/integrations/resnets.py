@@ -87,7 +87,7 @@ class FoldedBlock:
         return out.contiguous() if self.restores_layout else out
 
 
-class ChannelsLastStem:
+class ChannelsLastInput:
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x)  # type: ignore[misc]
 
@@ -115,14 +115,18 @@ def replace_block(module: Any) -> str | None:
     return "folded and channels-last"
 
 
-def finish_layout(root: nn.Module, host_takes_channels_last: bool) -> None:
+def finish_layout(root: Any, host_takes_channels_last: bool) -> None:
     """Starts channels-last at each stem, whose maps are the largest."""
+    # DETR's mask head copies each map once per query, and in the default layout would transpose every copy.
+    for module in root.mask_head.modules() if host_takes_channels_last and hasattr(root, "mask_head") else ():
+        if type(module) is nn.Conv2d:
+            mix_in(module, ChannelsLastInput)
     stem = None
     for module in root.modules():
         if type(module) is nn.Conv2d and module.in_channels <= 4:
             stem = module
         if isinstance(module, FoldedBlock) and stem is not None and host_takes_channels_last:
-            mix_in(stem, ChannelsLastStem)
+            mix_in(stem, ChannelsLastInput)
             stem = None
         blocks = [child for child in module.children() if isinstance(child, FoldedBlock)]
         if blocks and not host_takes_channels_last:
