@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/performance.md"
 MARKER = "<!-- benchmarks/report.py writes everything below. -->"
+OUR_VARIANTS = ("fastdetr", "reference backend", "all queries")
 SECTIONS = {
     "inference": "Inference",
     "training_step": "Training step",
@@ -52,9 +53,8 @@ def figure(value):
 
 
 def fastest_other(rows):
-    return min(
-        (row for provider, row in rows.items() if not provider.startswith("fastdetr")), key=time_of, default=None
-    )
+    others = [row for provider, row in rows.items() if not provider.startswith(OUR_VARIANTS)]
+    return min(others, key=time_of, default=None)
 
 
 def section(op, chosen):
