@@ -39,8 +39,8 @@ Batch describe(uintptr_t cost, const std::vector<int64_t>& shape, const std::vec
 
 float* floats(uintptr_t address) { return reinterpret_cast<float*>(address); }
 
-void mix_winograd_filters(uintptr_t weight, uintptr_t filters, int64_t channels, int64_t features) {
-  winograd::mix_filters(floats(weight), floats(filters), channels, features);
+void mix_winograd_filters(uintptr_t weight, uintptr_t filters, int64_t channels, int64_t features, int threads) {
+  winograd::mix_filters(floats(weight), floats(filters), channels, features, threads);
 }
 
 // Addresses and sizes in the order of winograd::Convolution.

@@ -22,13 +22,13 @@ Runner* runner_for(const std::string& instruction_set) {
 
 }  // namespace
 
-void mix_filters(const float* weight, float* filters, int64_t channels, int64_t features) {
+void mix_filters(const float* weight, float* filters, int64_t channels, int64_t features, int threads) {
   // Each point's powers, over the product of its distances to the other points.
   constexpr double a = kNear, b = kFar, n = 2 * a * a * (a * a - b * b), f = 2 * b * b * (b * b - a * a);
   constexpr double mix[kPatch][3] = {
       {1 / (a * a * b * b), 0, 0}, {1 / n, a / n, a * a / n},  {1 / n, -a / n, a * a / n},
       {1 / f, b / f, b * b / f},   {1 / f, -b / f, b * b / f}, {0, 0, 1}};
-#pragma omp parallel for collapse(2)
+#pragma omp parallel for collapse(2) num_threads(threads)
   for (int64_t panel = 0; panel < features / kPanel; ++panel) {
     for (int place = 0; place < kPlaces; ++place) {
       for (int64_t channel = 0; channel < channels; ++channel) {

@@ -37,7 +37,7 @@ using Runner = void(const Convolution& convolution, const Task& task, float* scr
 Runner run_avx2, run_avx512;
 
 // [3, 3, channels, features] to [features / kPanel, kPlaces, channels, kPanel].
-void mix_filters(const float* weight, float* filters, int64_t channels, int64_t features);
+void mix_filters(const float* weight, float* filters, int64_t channels, int64_t features, int threads);
 void convolve(const Convolution& convolution, int threads, const std::string& instruction_set);
 
 }  // namespace fastdetr::winograd

@@ -30,9 +30,8 @@ class Overlap(NamedTuple):
     def of(cls, size: Tensor, other_size: Tensor, distance: Tensor) -> "Overlap":
         """From the boxes' sizes and their centres' distance on each axis, all broadcastable [2, ...].
 
-        Along an axis, let r be the larger of the centres' distance and half the sizes' difference. Then
-        the intersection is the mean size less r, and the hull the mean size plus r. That takes half the
-        operations of comparing corners.
+        Along an axis, the intersection is the mean size less the distance, but at most either size, and the
+        hull exceeds the mean size by as much as the intersection falls short of it. No corners are needed.
         """
         mean_size = size.lerp(other_size, 0.5)
         inner = (mean_size - distance).clamp_max_(size).clamp_max_(other_size)

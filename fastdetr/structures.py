@@ -160,7 +160,7 @@ class Targets:
         # NumPy has a fraction of torch's cost per call.
         labels, all_coords, counts = (tensor.numpy(force=True) for tensor in self.tensors())
         if _all_below(labels, num_classes) and _all_below(counts, labels.shape[1] + 1) and _all_inside(all_coords):
-            return  # the usual case, in a third of the time
+            return  # the usual case, in fewer calls
         objects, images = _faults(labels, all_coords, counts, np.arange(labels.shape[1]), num_classes, boxes)
         if not images.any():
             return

@@ -118,9 +118,10 @@ def replace_block(module: Any) -> str | None:
 def finish_layout(root: Any, host_takes_channels_last: bool) -> None:
     """Starts channels-last at each stem, whose maps are the largest."""
     # DETR's mask head copies each map once per query, and in the default layout would transpose every copy.
-    for module in root.mask_head.modules() if host_takes_channels_last and hasattr(root, "mask_head") else ():
-        if type(module) is nn.Conv2d:
-            mix_in(module, ChannelsLastInput)
+    if host_takes_channels_last and hasattr(root, "mask_head"):
+        for module in root.mask_head.modules():
+            if type(module) is nn.Conv2d:
+                mix_in(module, ChannelsLastInput)
     stem = None
     for module in root.modules():
         if type(module) is nn.Conv2d and module.in_channels <= 4:

@@ -33,7 +33,7 @@ def matched_loss(
         options.update(class_weight=class_weight, giou=boxes, num_boxes=num_boxes)
         return ops.set_loss(logits, coords, targets, assignment[0], status=assignment.status, **options), assignment
 
-    # The same formulas, but checked once, with one softmax, and below autograd. That saves a CPU a third of the time.
+    # The same formulas, but checked once, with one softmax, and below autograd.
     check_predictions(logits, coords, targets)
     with torch._C._AutoDispatchBelowADInplaceOrView():
         targets.check(min(kind.object_classes(logits), logits.shape[3] - (not focal)), boxes=boxes)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fastdetr.backends import cpu_instruction_set
 
 _PANEL, _PLACES = 64, 36
-_FEWEST_PIXELS = 256  # below this, reading filters of four times the size costs more than the products save
+_FEWEST_PIXELS = 256  # below this, reading filters of four times the size can cost more than the products save
 
 
 def pays(conv: nn.Conv2d, x: Tensor) -> bool:
@@ -25,7 +25,7 @@ def mixed_filters(weight: Tensor) -> Tensor:
     features, channels = weight.shape[:2]
     taps = weight.float().permute(2, 3, 1, 0).contiguous()
     filters = taps.new_empty(features // _PANEL, _PLACES, channels, _PANEL)
-    _native.mix_winograd_filters(taps.data_ptr(), filters.data_ptr(), channels, features)
+    _native.mix_winograd_filters(taps.data_ptr(), filters.data_ptr(), channels, features, torch.get_num_threads())
     return filters
 
 

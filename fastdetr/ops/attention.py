@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import current_backend, use_kernel
+from fastdetr.backends import current_backend, on_host, use_kernel
 from fastdetr.ops._library import autocast_dtype, check_dropout, define, differentiate, unsupported_dtype
 from fastdetr.ops._pytorch_attention import attention_on_cpu, pytorch_attention
 from fastdetr.reference import attention as reference
@@ -39,7 +39,7 @@ def attention(
     masks = key_padding_mask, query_padding_mask, attn_mask
 
     auto = current_backend() == "auto"
-    if auto and q.is_cpu and not torch.compiler.is_compiling() and q.numel() * k.shape[2] >= _PRODUCTS_WORTH_CROPPING:
+    if auto and on_host(q) and q.numel() * k.shape[2] >= _PRODUCTS_WORTH_CROPPING:
         return attention_on_cpu(q, k, v, *masks, dropout_p, scale)
     fused = not (auto and _tensor_cores_need_pytorch(q.device, q.dtype)) and use_kernel(
         "attention", q.device, _unsupported(q, v)

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import use_kernel
+from fastdetr.backends import on_host, use_kernel
 from fastdetr.ops._library import as_layers, define, differentiate, unsupported_dtype
 from fastdetr.reference import focal_loss as reference
 
@@ -17,7 +17,7 @@ def focal_loss(logits: Tensor, labels: Tensor, *, alpha: float = 0.25, gamma: fl
     if logits.dim() < 2 or labels.shape != logits.shape[:-1] or labels.is_floating_point():
         given = f"{tuple(logits.shape)} and {labels.dtype} {tuple(labels.shape)}"
         raise ValueError(f"logits and labels must be [..., A, C] and integers [..., A], got {given}")
-    if labels.is_cpu and not torch.compiler.is_compiling() and labels.numel() and labels.max() >= logits.shape[-1]:
+    if on_host(labels) and labels.numel() and labels.max() >= logits.shape[-1]:
         raise ValueError(f"label {int(labels.max())} is outside 0..{logits.shape[-1] - 1}")
     too_large = "it takes under 2^31 logits an image" if logits.shape[-2] * logits.shape[-1] >= 2**31 - 1024 else None
     run = (

@@ -80,7 +80,7 @@ def _negatives(logits: Tensor, weight: float, kind: ClassLoss) -> tuple[Tensor, 
     slopes, zero, sums = rows.new_empty(rows.shape), rows.new_zeros(()), []
     step = max(1, _LOGITS_PER_CPU_STEP // rows.shape[1] if on_host(logits) else len(rows))
     for x, out in zip(rows.split(step), slopes.split(step), strict=True):
-        p, not_p, log_not_p = _sigmoid_terms(x)
+        p, not_p, log_not_p = _sigmoid_parts(x)
         focus = p**kind.gamma
         slope = p if kind.name == "varifocal" else p.addcmul_(not_p, log_not_p, value=-kind.gamma)
         torch.addcmul(zero, slope, focus, value=weight, out=out)
@@ -88,8 +88,8 @@ def _negatives(logits: Tensor, weight: float, kind: ClassLoss) -> tuple[Tensor, 
     return torch.cat(sums).mul_(-weight).view(*logits.shape[:-1], 1), slopes.view(logits.shape)
 
 
-def _sigmoid_terms(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """p, 1 - p and log(1 - p). On a CPU, softplus and logsigmoid each take ten times as long as all of this."""
+def _sigmoid_parts(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """p, 1 - p and log(1 - p). On a CPU, softplus and logsigmoid each take several times as long as all of this."""
     negated = -logits
     not_p = negated.sigmoid()
     return 1 - not_p, not_p, not_p.clamp(min=1e-30).log_().clamp_max_(negated)
@@ -99,9 +99,10 @@ def _positive(logits: Tensor, iou: Tensor | None, kind: ClassLoss) -> tuple[Tens
     if kind.name == "focal" or iou is None:  # it mirrors the negative
         loss, slope = _negatives(-logits, kind.alpha, kind)
         return loss, slope.neg_()
-    p, _, log_not_p = _sigmoid_terms(logits)
+    p, _, log_not_p = _sigmoid_parts(logits)
     if kind.name == "varifocal":
         return -iou * (log_not_p + iou * logits), iou * (p - iou)
+    # Not from p, which is too coarse near zero for a root to be taken.
     goal = (logits.sigmoid() ** kind.alpha * iou ** (1 - kind.alpha)).clamp_(min=0.01)
     return -log_not_p - goal * logits, p - goal
 
