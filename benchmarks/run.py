@@ -13,7 +13,7 @@ from real_inputs import available_inputs
 
 from fastdetr.bench import suite
 from fastdetr.bench.measure import OURS, device_name, measure, record
-from fastdetr.devices import pick_device
+from fastdetr.runtime.devices import pick_device
 
 RESULTS = Path(__file__).with_name("results")
 

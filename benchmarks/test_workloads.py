@@ -4,7 +4,7 @@ import pytest
 from run import all_workloads
 
 from fastdetr.bench.measure import synchronised
-from fastdetr.devices import pick_device
+from fastdetr.runtime.devices import pick_device
 
 DEVICE = pick_device()
 WORKLOADS = [pytest.param(w, id=f"{w.op} {w.name}", marks=[pytest.mark.quick] * w.quick) for w in all_workloads(DEVICE)]

@@ -17,9 +17,9 @@ import tyro
 import fastdetr
 from fastdetr import ops
 from fastdetr.bench.inputs import FAMILIES, Inputs
-from fastdetr.devices import pick_device
-from fastdetr.files import replacing
 from fastdetr.kernels import tiling
+from fastdetr.runtime.devices import pick_device
+from fastdetr.runtime.files import replacing
 
 DEVICE = pick_device()
 

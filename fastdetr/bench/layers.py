@@ -12,8 +12,8 @@ from torchvision.models import detection
 from fastdetr import models, ops
 from fastdetr.bench.inputs import Inputs, random_coords
 from fastdetr.bench.measure import OURS, Case, Workload
-from fastdetr.boxes import corners
 from fastdetr.config import ModelConfig
+from fastdetr.structures.boxes import corners
 
 DROPOUT = 0.1
 

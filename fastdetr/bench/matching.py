@@ -12,13 +12,13 @@ from torch import Tensor
 from torchvision.ops import box_convert, generalized_box_iou
 
 from fastdetr import ops
-from fastdetr.backends import backend
 from fastdetr.bench.inputs import FAMILIES, LAYERS, Family, Inputs
 from fastdetr.bench.measure import OURS, Case, Workload
 from fastdetr.bench.plain_loss import plain_criterion, weighted_sum
-from fastdetr.nn.criterion import SetCriterion
-from fastdetr.nn.matcher import HungarianMatcher
-from fastdetr.structures import Targets
+from fastdetr.losses.criterion import SetCriterion
+from fastdetr.losses.matcher import HungarianMatcher
+from fastdetr.runtime.backends import backend
+from fastdetr.structures.targets import Targets
 
 
 def _problem(

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from fastdetr.files import replacing
+from fastdetr.runtime.files import replacing
 
 OURS = "fastdetr"
 # Builds whatever a provider needs, and returns the call to time.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastdetr.config import ModelConfig
 from fastdetr.models.detr import MLP
 from fastdetr.nn.positions import SinePositions
-from fastdetr.structures import NestedTensor
+from fastdetr.structures.nested import NestedTensor
 
 
 class _Layer(nn.Module):

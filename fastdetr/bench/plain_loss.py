@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torchvision.ops import box_convert, generalized_box_iou
 
-from fastdetr.nn.matcher import Indices, Outputs
+from fastdetr.losses.matcher import Indices, Outputs
 
 
 def _pairwise_giou(first: Tensor, second: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdetr import models
-from fastdetr.batch import Batch
 from fastdetr.bench.inputs import FAMILIES, Inputs
 from fastdetr.bench.measure import OURS, Case, Workload
 from fastdetr.bench.plain_detr import PlainDETR
@@ -18,11 +17,12 @@ from fastdetr.config import LETR_SETTINGS, LossConfig, ModelConfig
 from fastdetr.data.augmentation import resized
 from fastdetr.data.batching import bucket_grid, by_size, collate
 from fastdetr.data.images import Size
-from fastdetr.devices import autocast, pick_dtype
-from fastdetr.graphs import CudaRecorder
 from fastdetr.inference.predictor import Predictor
 from fastdetr.models.detector import Detector
-from fastdetr.structures import NestedTensor, outside
+from fastdetr.runtime.devices import autocast, pick_dtype
+from fastdetr.runtime.graphs import CudaRecorder
+from fastdetr.structures.batch import Batch
+from fastdetr.structures.nested import NestedTensor, outside
 from fastdetr.training.config import TrainConfig
 from fastdetr.training.objective import GraphedObjective, Objective
 from fastdetr.training.optimization import Optimization

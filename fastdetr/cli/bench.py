@@ -1,9 +1,9 @@
-from fastdetr.backends import describe
 from fastdetr.bench import suite
 from fastdetr.bench.inputs import Inputs
 from fastdetr.bench.measure import device_name, measure, record, versions
 from fastdetr.cli.options import Bench
-from fastdetr.devices import pick_device
+from fastdetr.runtime.backends import describe
+from fastdetr.runtime.devices import pick_device
 
 _ROW = "{:<18}{:<32}{:>10}{:>13}{:>8}  {:<19}{}"
 

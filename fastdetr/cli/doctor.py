@@ -4,11 +4,11 @@ from typing import Any
 import torch
 
 from fastdetr import ops
-from fastdetr.backends import backend, current_backend, describe, why_no_kernel
 from fastdetr.bench.inputs import random_coords
 from fastdetr.bench.measure import device_name, versions
 from fastdetr.cli.options import Doctor
-from fastdetr.structures import Targets
+from fastdetr.runtime.backends import backend, current_backend, describe, why_no_kernel
+from fastdetr.structures.targets import Targets
 
 
 def _samples(device: torch.device) -> dict[str, Callable[[], Any]]:

@@ -5,10 +5,10 @@ from typing import Any
 from fastdetr.cli.options import Predict
 from fastdetr.data.images import image_size, images_under, read_image
 from fastdetr.data.masks import encode_masks
-from fastdetr.files import write_json
 from fastdetr.inference.inputs import Inputs
 from fastdetr.inference.predictor import Predictor, Result
-from fastdetr.log import progress
+from fastdetr.runtime.files import write_json
+from fastdetr.runtime.log import progress
 from fastdetr.viz.overlay import attention_sheet, overlay
 
 # Suffixes of their own, so that a picture never replaces an input nor becomes one.

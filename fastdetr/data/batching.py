@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdetr.batch import Batch
 from fastdetr.data.images import Size
-from fastdetr.structures import Targets, stack_padded
+from fastdetr.structures.batch import Batch
+from fastdetr.structures.nested import stack_padded
+from fastdetr.structures.targets import Targets
 
 # A CUDA graph serves one capacity, and a spare column costs next to nothing.
 _SMALLEST_GRAPH_CAPACITY = 128

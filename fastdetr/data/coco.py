@@ -12,7 +12,7 @@ from typing import Any
 from fastdetr.data.images import image_size
 from fastdetr.data.layout import Splits, Wanted, split_word, visible
 from fastdetr.data.split import Classes, ImageRecord, Objects, Split
-from fastdetr.files import read_json
+from fastdetr.runtime.files import read_json
 
 _OTHER_TASKS = ("captions", "person_keypoints", "image_info", "stuff")
 _USUAL_WORDS = {"instances", "annotation", "annotations", "labels", "result", "coco", "lines", "panoptic"}

@@ -10,7 +10,7 @@ from fastdetr.data import coco, voc, yolo
 from fastdetr.data.images import image_size
 from fastdetr.data.layout import Splits, Wanted, role_of, visible
 from fastdetr.data.split import Split, some_names
-from fastdetr.log import logger, progress
+from fastdetr.runtime.log import logger, progress
 
 HELD_OUT_SHARE = 0.1
 _CHECKS_PER_TASK = 256

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 
-from fastdetr.batch import Batch
 from fastdetr.data.augmentation import (
     Augmentation,
     Plan,
@@ -25,6 +24,7 @@ from fastdetr.data.batching import by_size, collate
 from fastdetr.data.images import Size, as_pixels
 from fastdetr.data.proposals import proposals_for
 from fastdetr.data.split import Split
+from fastdetr.structures.batch import Batch
 
 
 @dataclass

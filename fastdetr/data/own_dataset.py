@@ -9,7 +9,7 @@ from torchvision.ops import box_convert
 from fastdetr.config import ClassId
 from fastdetr.data.images import as_pixels
 from fastdetr.data.split import Classes, ImageRecord, Objects, Split
-from fastdetr.log import progress
+from fastdetr.runtime.log import progress
 
 
 class OwnDataset(Split):

@@ -10,9 +10,9 @@ from fastdetr.config import ModelConfig
 from fastdetr.data.masks import encode_masks
 from fastdetr.data.split import Classes, Split, some_names
 from fastdetr.evaluation.report import Found, Report, score
-from fastdetr.files import write_json, write_json_list
 from fastdetr.inference.predictor import Predictor
-from fastdetr.log import logger, progress
+from fastdetr.runtime.files import write_json, write_json_list
+from fastdetr.runtime.log import logger, progress
 from fastdetr.weights.transfer import name_key
 
 

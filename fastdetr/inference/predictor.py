@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.batch import Batch
 from fastdetr.data.augmentation import Plan, apply_to_pixels, apply_to_proposals, resized
 from fastdetr.data.batching import bucket_grid, by_size, collate
 from fastdetr.data.proposals import proposals_for
-from fastdetr.devices import autocast, pick_device, pick_dtype
-from fastdetr.graphs import CudaRecorder, Graphed
 from fastdetr.inference.attention_maps import attention_maps, recording_attention
 from fastdetr.inference.inputs import ImageSource, Inputs
 from fastdetr.models.detector import Detector
 from fastdetr.models.segmentation import PANOPTIC_THRESHOLD
+from fastdetr.runtime.devices import autocast, pick_device, pick_dtype
+from fastdetr.runtime.graphs import CudaRecorder, Graphed
+from fastdetr.structures.batch import Batch
 from fastdetr.weights.pretrained import from_pretrained
 
 Result = dict[str, Any]

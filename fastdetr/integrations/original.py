@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastdetr.backends import backend
 from fastdetr.integrations.swapping import Left, mix_in, probing
+from fastdetr.losses.criterion import SetCriterion
+from fastdetr.losses.matcher import HungarianMatcher
 from fastdetr.nn.attention import MultiheadAttention
-from fastdetr.nn.criterion import SetCriterion
-from fastdetr.nn.matcher import HungarianMatcher
 from fastdetr.nn.stock import has_hooks
+from fastdetr.runtime.backends import backend
 
 _PREDICTIONS = {"pred_logits", "pred_boxes", "aux_outputs"}
 _KNOWN_KEYS = _PREDICTIONS | {"labels", "boxes"}

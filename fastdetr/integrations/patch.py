@@ -6,7 +6,7 @@ from torch import nn
 
 from fastdetr.integrations import original, resnets, torchvision_detectors, transformers_losses, transformers_modules
 from fastdetr.integrations.swapping import Left, is_patched
-from fastdetr.log import logger
+from fastdetr.runtime.log import logger
 
 Module = TypeVar("Module", bound=nn.Module)
 # Each returns what it did, returns None for a module that is not its concern, or raises Left.

@@ -4,7 +4,7 @@ from torchvision.models.detection import _utils, retinanet, rpn
 from torchvision.ops import box_iou
 
 from fastdetr.integrations.swapping import Left, mix_in
-from fastdetr.nn.anchors import FusedAnchorAssignment, FusedRetinaNetLoss
+from fastdetr.losses.anchors import FusedAnchorAssignment, FusedRetinaNetLoss
 
 
 def _require_stock(*methods: tuple[Any, type, str]) -> None:

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from fastdetr import ops
 from fastdetr.integrations.swapping import Left, with_globals
-from fastdetr.nn.criterion import mean_num_boxes, paired_targets
-from fastdetr.nn.matched_loss import matched_loss
-from fastdetr.nn.matcher import HungarianMatcher, Indices, index_pairs, packed
-from fastdetr.nn.stacking import scalars, stacked
+from fastdetr.losses.criterion import mean_num_boxes, paired_targets
+from fastdetr.losses.matched_loss import matched_loss
+from fastdetr.losses.matcher import HungarianMatcher, Indices, index_pairs, packed
+from fastdetr.losses.stacking import scalars, stacked
 from fastdetr.reference.class_loss import ClassLoss
-from fastdetr.structures import Assignment, Targets, constant
+from fastdetr.runtime.constants import constant
+from fastdetr.structures.results import Assignment
+from fastdetr.structures.targets import Targets
 
 Layers = dict[str, dict[str, Tensor]]  # by the suffix of their keys
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdetr import ops
 from fastdetr.integrations.swapping import Left, mix_in, with_globals
-from fastdetr.nn.matcher import index_pairs
+from fastdetr.losses.matcher import index_pairs
 
 
 class _Attentions:

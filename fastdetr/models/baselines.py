@@ -14,12 +14,12 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign, roi_align, roi_pool
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-from fastdetr.batch import Batch
-from fastdetr.boxes import corners
 from fastdetr.config import ModelConfig
+from fastdetr.losses.anchors import FusedAnchorAssignment, FusedRetinaNetLoss
 from fastdetr.models.detector import Detector
-from fastdetr.nn.anchors import FusedAnchorAssignment, FusedRetinaNetLoss
 from fastdetr.nn.resnet import ResNet
+from fastdetr.structures.batch import Batch
+from fastdetr.structures.boxes import corners
 
 _POOLED, _STRIDE = 7, 16
 _REGIONS_PER_STEP = 64

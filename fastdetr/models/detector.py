@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdetr.batch import Batch
 from fastdetr.config import LossConfig, ModelConfig
 from fastdetr.models import storage
 from fastdetr.nn.resnet import ResNet
 from fastdetr.nn.stock import Checkpointable
-from fastdetr.structures import NestedTensor
+from fastdetr.structures.batch import Batch
+from fastdetr.structures.nested import NestedTensor
 
 
 class Detector(nn.Module):

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdetr.batch import Batch
 from fastdetr.config import LossConfig, ModelConfig
+from fastdetr.losses.criterion import SetCriterion
+from fastdetr.losses.matcher import HungarianMatcher
 from fastdetr.models.detector import Detector
+from fastdetr.models.postprocess import PostProcess
 from fastdetr.nn.backbone import Joiner
-from fastdetr.nn.criterion import SetCriterion
-from fastdetr.nn.matcher import HungarianMatcher
-from fastdetr.nn.postprocess import PostProcess
 from fastdetr.nn.transformer import Transformer
-from fastdetr.structures import NestedTensor, as_nested
+from fastdetr.structures.batch import Batch
+from fastdetr.structures.nested import NestedTensor, as_nested
 
 
 class MLP(nn.Module):

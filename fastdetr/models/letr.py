@@ -7,7 +7,7 @@ from torch import nn
 from fastdetr.config import ModelConfig
 from fastdetr.models.detr import DETR, MLP, SetPredictor
 from fastdetr.nn.transformer import Transformer
-from fastdetr.structures import as_nested
+from fastdetr.structures.nested import as_nested
 
 
 class CoarseLETR(DETR):

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdetr.batch import Batch
 from fastdetr.config import ModelConfig
-from fastdetr.devices import autocast
 from fastdetr.models.detr import DETR, SetPredictor
+from fastdetr.models.postprocess import binary_masks, panoptic_segments
 from fastdetr.nn.mask_head import AttentionMaps, MaskHead
-from fastdetr.nn.postprocess import binary_masks, panoptic_segments
-from fastdetr.structures import as_nested, enclosing_sizes
+from fastdetr.runtime.devices import autocast
+from fastdetr.structures.batch import Batch
+from fastdetr.structures.nested import as_nested, enclosing_sizes
 
 # As in the original: less confident queries spoil the per-pixel vote.
 PANOPTIC_THRESHOLD = 0.85

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fastdetr.config import ModelConfig
-from fastdetr.files import replacing, write_json
+from fastdetr.runtime.files import replacing, write_json
 
 FORMAT_VERSION = 1
 WEIGHTS, CONFIG = "model.safetensors", "config.json"

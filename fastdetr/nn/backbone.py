@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdetr.backends import prefers_onednn
 from fastdetr.config import ModelConfig
 from fastdetr.nn.positions import LearnedPositions, SinePositions
 from fastdetr.nn.resnet import ResNet
 from fastdetr.nn.stock import has_hooks
-from fastdetr.structures import NestedTensor, enclosing_sizes, outside
+from fastdetr.runtime.backends import prefers_onednn
+from fastdetr.structures.nested import NestedTensor, enclosing_sizes, outside
 
 _PIXELS_AN_EXTRA_PASS_COSTS = 50_000
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from fastdetr import ops
-from fastdetr.backends import prefers_onednn, use_kernel
-from fastdetr.nn.cpu_convolution import Workspace, convolve
+from fastdetr.cpu.convolution import Workspace, convolve
 from fastdetr.nn.stock import has_hooks, is_stock
+from fastdetr.runtime.backends import prefers_onednn, use_kernel
 
 
 class Unit(NamedTuple):

@@ -1,8 +1,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdetr.backends import prefers_onednn
 from fastdetr.nn.stock import is_stock
+from fastdetr.runtime.backends import prefers_onednn
 
 _PRODUCTS_WORTH_ONEDNN = 1 << 24
 

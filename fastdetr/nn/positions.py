@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fastdetr.structures import NestedTensor, enclosing_sizes
+from fastdetr.structures.nested import NestedTensor, enclosing_sizes
 
 LEARNED_POSITIONS = 50
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from fastdetr.config import RESNETS
-from fastdetr.nn.cpu_convolution import Workspace
+from fastdetr.cpu.convolution import Workspace
 from fastdetr.nn.folding import Folded, Foldings, Unit, conv_norm_relu, fold, residual_block, subsample
 from fastdetr.nn.stock import Checkpointable
 

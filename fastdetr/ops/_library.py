@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.structures import Targets
+from fastdetr.structures.targets import Targets
 
 _library = torch.library.Library("fastdetr", "DEF")
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -3,10 +3,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import use_kernel
 from fastdetr.ops._library import check_dropout, define, differentiate, unsupported_dtype
 from fastdetr.reference import add_layer_norm as reference
 from fastdetr.reference.dropout import draw_matrix_keys, kernel_arguments
+from fastdetr.runtime.backends import use_kernel
 
 MAX_WIDTH = 2048
 

@@ -3,12 +3,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import current_backend, on_host, use_kernel
 from fastdetr.ops._library import autocast_dtype, check_dropout, define, differentiate, unsupported_dtype
 from fastdetr.ops._pytorch_attention import attention_on_cpu, pytorch_attention
 from fastdetr.reference import attention as reference
 from fastdetr.reference.attention import padded_length
 from fastdetr.reference.dropout import kernel_arguments
+from fastdetr.runtime.backends import current_backend, on_host, use_kernel
 
 MAX_HEAD_SIZE = 128
 _PRODUCTS_WORTH_CROPPING = 1 << 24

@@ -3,10 +3,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import use_kernel
 from fastdetr.ops._library import check_dropout, define, differentiate, unsupported_dtype
 from fastdetr.reference import bias_relu as reference
 from fastdetr.reference.dropout import draw_matrix_keys, keep_scale, kernel_arguments
+from fastdetr.runtime.backends import use_kernel
 
 
 def bias_relu(

@@ -3,9 +3,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import on_host, use_kernel
 from fastdetr.ops._library import as_layers, define, differentiate, unsupported_dtype
 from fastdetr.reference import focal_loss as reference
+from fastdetr.runtime.backends import on_host, use_kernel
 
 
 def focal_loss(logits: Tensor, labels: Tensor, *, alpha: float = 0.25, gamma: float = 2.0) -> Tensor:

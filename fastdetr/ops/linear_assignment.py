@@ -3,10 +3,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import cpu_instruction_set, on_host, use_kernel, why_no_kernel
 from fastdetr.ops._library import define
 from fastdetr.reference import linear_assignment as reference
-from fastdetr.structures import Assignment
+from fastdetr.runtime.backends import cpu_instruction_set, on_host, use_kernel, why_no_kernel
+from fastdetr.structures.results import Assignment
 
 ALGORITHMS = ("hungarian", "auction")
 MAX_SIDE = 16384

@@ -2,10 +2,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fastdetr.backends import use_kernel
 from fastdetr.ops._library import define
 from fastdetr.reference import match_anchors as reference
-from fastdetr.structures import Targets
+from fastdetr.runtime.backends import use_kernel
+from fastdetr.structures.targets import Targets
 
 
 def match_anchors(anchors: Tensor, targets: Targets, low: float, high: float, *, low_quality: bool = True) -> Tensor:

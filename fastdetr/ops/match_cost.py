@@ -3,10 +3,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import use_kernel
 from fastdetr.ops._library import as_layers, check_predictions, define, unsupported_dtype
 from fastdetr.reference import match_cost as reference
-from fastdetr.structures import Targets
+from fastdetr.runtime.backends import use_kernel
+from fastdetr.structures.targets import Targets
 
 CLASS_COSTS = ("softmax", "focal")
 

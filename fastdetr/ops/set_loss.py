@@ -3,11 +3,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.backends import on_host, use_kernel
 from fastdetr.ops._library import as_layers, check_predictions, define, differentiate, unsupported_dtype
 from fastdetr.reference import set_loss as reference
 from fastdetr.reference.class_loss import ClassLoss
-from fastdetr.structures import SetLoss, Targets
+from fastdetr.runtime.backends import on_host, use_kernel
+from fastdetr.structures.results import SetLoss
+from fastdetr.structures.targets import Targets
 
 
 def set_loss(

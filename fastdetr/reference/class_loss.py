@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastdetr.backends import on_host
+from fastdetr.runtime.backends import on_host
 
 SOFTMAX_LOSSES = ("cross_entropy", "softmax_focal")  # their last class is no-object
 SIGMOID_LOSSES = ("focal", "varifocal", "iou_bce")

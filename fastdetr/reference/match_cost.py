@@ -2,8 +2,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdetr.boxes import Overlap
-from fastdetr.structures import Targets
+from fastdetr.structures.boxes import Overlap
+from fastdetr.structures.targets import Targets
 
 # On a CPU, all but the smallest problems take their real targets a few at a time, so that the temporaries stay
 # in cache.

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastdetr.backends import on_host
-from fastdetr.boxes import Overlap
 from fastdetr.reference.class_loss import ClassLoss, sigmoid_loss, softmax_loss
-from fastdetr.structures import SetLoss, Targets, constant
+from fastdetr.runtime.backends import on_host
+from fastdetr.runtime.constants import constant
+from fastdetr.structures.boxes import Overlap
+from fastdetr.structures.results import SetLoss
+from fastdetr.structures.targets import Targets
 
 _PER_LAYER = (1, 2, 3)
 

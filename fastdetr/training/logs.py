@@ -7,8 +7,8 @@ from typing import Any
 
 from fastdetr.evaluation.coco import NAMES
 from fastdetr.evaluation.report import Report
-from fastdetr.files import replacing
 from fastdetr.inference.predictor import Predictor
+from fastdetr.runtime.files import replacing
 from fastdetr.viz import plots
 from fastdetr.viz.overlay import overlay, sheet
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastdetr.batch import Batch
 from fastdetr.data.batching import bucket_grid
 from fastdetr.data.loader import Samples, load
-from fastdetr.graphs import CudaRecorder
-from fastdetr.log import progress
+from fastdetr.runtime.graphs import CudaRecorder
+from fastdetr.runtime.log import progress
+from fastdetr.structures.batch import Batch
 from fastdetr.training.objective import GraphedObjective, Objective
 from fastdetr.training.optimization import Optimization
 from fastdetr.training.ranks import Ranks

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdetr.batch import Batch
-from fastdetr.devices import autocast
-from fastdetr.graphs import Graphed
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.devices import autocast
+from fastdetr.runtime.graphs import Graphed
+from fastdetr.structures.batch import Batch
 
 
 class Objective(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastdetr.devices import pick_device
+from fastdetr.runtime.devices import pick_device
 
 
 class Ranks:

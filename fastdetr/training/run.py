@@ -11,13 +11,13 @@ from torch import nn
 from fastdetr.data.augmentation import Augmentation
 from fastdetr.data.loader import Samples, load
 from fastdetr.data.split import Split, some_names
-from fastdetr.devices import pick_dtype
 from fastdetr.evaluation.report import Report
 from fastdetr.inference.evaluate import evaluate, labels_of_classes, write_report
 from fastdetr.inference.predictor import Predictor
-from fastdetr.log import logger
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.devices import pick_dtype
+from fastdetr.runtime.log import logger
 from fastdetr.training import logs as log_files
 from fastdetr.training.loop import Loop
 from fastdetr.training.objective import Objective

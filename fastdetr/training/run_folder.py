@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fastdetr.files import read_json, replacing, write_json
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.files import read_json, replacing, write_json
 from fastdetr.training.config import TrainConfig
 from fastdetr.weights.tensors import locate
 

@@ -11,8 +11,8 @@ from fastdetr.data.folder import DataFolder, check, hold_out, report
 from fastdetr.data.layout import Wanted
 from fastdetr.data.own_dataset import OwnDataset
 from fastdetr.data.split import Split
-from fastdetr.log import logger
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.log import logger
 from fastdetr.training.config import TrainConfig
 from fastdetr.training.recipes import recipe_for
 from fastdetr.weights.imagenet import load_backbone

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fastdetr.log import logger
+from fastdetr.runtime.log import logger
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdetr.data.split import some_names
-from fastdetr.log import logger
+from fastdetr.runtime.log import logger
 from fastdetr.training.ranks import Ranks
 
 MOST_SKIPS_IN_A_ROW = 20

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fastdetr.files import replacing
+from fastdetr.runtime.files import replacing
 
 # Class names are text, even with dollar signs in them.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False}

@@ -7,8 +7,8 @@ from torch import nn
 from fastdetr import models
 from fastdetr.config import DEFAULT_WEIGHTS, LossConfig, ModelConfig
 from fastdetr.models.detector import Detector
+from fastdetr.models.postprocess import PostProcess, PostProcessPanoptic, PostProcessSegm
 from fastdetr.models.segmentation import PANOPTIC_THRESHOLD
-from fastdetr.nn.postprocess import PostProcess, PostProcessPanoptic, PostProcessSegm
 from fastdetr.weights.imagenet import load_backbone
 from fastdetr.weights.original import class_settings
 from fastdetr.weights.pretrained import from_pretrained

@@ -4,8 +4,8 @@ import os
 
 import torchvision
 
-from fastdetr.log import logger
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.log import logger
 from fastdetr.weights.tensors import load_exactly, locate, read_file, state_of
 
 

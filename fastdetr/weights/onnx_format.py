@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fastdetr.files import replacing
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
 from fastdetr.models.detr import SetPredictor
-from fastdetr.structures import NestedTensor, outside
+from fastdetr.runtime.files import replacing
+from fastdetr.structures.nested import NestedTensor, outside
 
 _LOGIT_TOLERANCE, _COORD_TOLERANCE = 1e-2, 1e-3
 

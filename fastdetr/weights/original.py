@@ -11,10 +11,10 @@ import torch
 import torchvision
 
 from fastdetr.config import LETR_SETTINGS, ModelConfig
-from fastdetr.files import replacing
-from fastdetr.log import logger
 from fastdetr.models.detector import Detector
 from fastdetr.models.detr import SetPredictor
+from fastdetr.runtime.files import replacing
+from fastdetr.runtime.log import logger
 from fastdetr.weights.tensors import State
 
 _BLOCKS_IN_LAYER3 = {

@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from fastdetr import models
 from fastdetr.config import ModelConfig
-from fastdetr.files import read_json
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.files import read_json
 from fastdetr.weights import original, torchvision_format, transformers_format
 from fastdetr.weights.tensors import State, load_exactly, locate, read_file, state_of
 from fastdetr.weights.transfer import transfer

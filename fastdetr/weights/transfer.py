@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fastdetr.config import ModelConfig
-from fastdetr.log import logger
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.log import logger
 from fastdetr.weights.tensors import State
 
 _NEW_HEADS = ("bbox_attention.", "mask_head.", "lines_embed.")

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from fastdetr.config import ModelConfig
-from fastdetr.files import read_json, write_json
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.files import read_json, write_json
 from fastdetr.weights.original import class_settings, resnet_name
 from fastdetr.weights.tensors import State
 

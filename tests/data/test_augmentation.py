@@ -18,7 +18,7 @@ from fastdetr.data.batching import bucket_grid
 from fastdetr.data.folder import DataFolder
 from fastdetr.data.layout import Wanted
 from fastdetr.data.loader import Samples, load
-from fastdetr.graphs import MOST_GRAPHS
+from fastdetr.runtime.graphs import MOST_GRAPHS
 
 FULL = Augmentation.named("full", ModelConfig())
 

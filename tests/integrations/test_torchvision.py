@@ -8,8 +8,8 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 import fastdetr
-from fastdetr.batch import Batch
-from fastdetr.boxes import corners
+from fastdetr.structures.batch import Batch
+from fastdetr.structures.boxes import corners
 
 
 def theirs(name):

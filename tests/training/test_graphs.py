@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from toy_data import scenes
 
 import fastdetr
-from fastdetr import graphs
 from fastdetr.config import LossConfig
 from fastdetr.data.batching import collate
+from fastdetr.runtime import graphs
 from fastdetr.training.objective import GraphedObjective, Objective
 
 
@@ -55,7 +55,7 @@ def capturable(monkeypatch):
     """On the CPU: the paths that a GPU takes, with the references in place of the slow interpreter."""
     if DEVICE.type == "cpu":
         monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda self: False))
-        monkeypatch.setattr(fastdetr.backends, "_backend", "reference")
+        monkeypatch.setattr(fastdetr.runtime.backends, "_backend", "reference")
 
 
 def batch_of(size, counts):

@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from fastdetr import ops
-from fastdetr.backends import current_backend, on_host, use_kernel
-from fastdetr.nn.matcher import HungarianMatcher
+from fastdetr.losses.matcher import HungarianMatcher
 from fastdetr.ops._library import check_predictions
 from fastdetr.ops.linear_assignment import MAX_SIDE, solve
 from fastdetr.ops.set_loss import loss_constants
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.reference.match_cost import unmasked_cost
 from fastdetr.reference.set_loss import Pairs, measure
-from fastdetr.structures import Assignment, SetLoss, Targets
+from fastdetr.runtime.backends import current_backend, on_host, use_kernel
+from fastdetr.structures.results import Assignment, SetLoss
+from fastdetr.structures.targets import Targets
 
 
 def matched_loss(

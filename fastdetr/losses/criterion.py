@@ -6,10 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastdetr.backends import on_host
-from fastdetr.nn.mask_loss import mask_losses
-from fastdetr.nn.matched_loss import matched_loss
-from fastdetr.nn.matcher import (
+from fastdetr.losses.detr_masks import mask_losses
+from fastdetr.losses.matched_loss import matched_loss
+from fastdetr.losses.matcher import (
     AnyTargets,
     HungarianMatcher,
     Indices,
@@ -19,12 +18,14 @@ from fastdetr.nn.matcher import (
     index_pairs,
     packed,
 )
-from fastdetr.nn.stacking import scalars, stacked, weighted_total
+from fastdetr.losses.stacking import scalars, stacked, weighted_total
 from fastdetr.nn.stock import has_hooks
 from fastdetr.ops.set_loss import loss_constants
 from fastdetr.reference import set_loss as reference
 from fastdetr.reference.class_loss import ClassLoss
-from fastdetr.structures import Assignment, Targets
+from fastdetr.runtime.backends import on_host
+from fastdetr.structures.results import Assignment
+from fastdetr.structures.targets import Targets
 
 Losses = dict[str, Tensor]
 TargetDicts = Sequence[Mapping[str, Any]]

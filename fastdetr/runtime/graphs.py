@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastdetr.log import logger
+from fastdetr.runtime.log import logger
 
 Tensors = Sequence[Tensor]
 MOST_GRAPHS = 64

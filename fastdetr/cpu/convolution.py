@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.nn import winograd
+from fastdetr.cpu import winograd
 
 _BYTES_WORTH_KEEPING = 16 << 20
 

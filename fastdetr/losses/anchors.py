@@ -9,7 +9,7 @@ from torchvision.models.detection._utils import _box_loss
 
 from fastdetr import ops
 from fastdetr.reference.match_anchors import BELOW_LOW, BETWEEN
-from fastdetr.structures import Targets
+from fastdetr.structures.targets import Targets
 
 TargetDicts = Sequence[Mapping[str, Tensor]]
 

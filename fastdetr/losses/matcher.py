@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from fastdetr import ops
 from fastdetr.ops.linear_assignment import ALGORITHMS
 from fastdetr.ops.match_cost import CLASS_COSTS
-from fastdetr.structures import Assignment, Targets
+from fastdetr.structures.results import Assignment
+from fastdetr.structures.targets import Targets
 
 Outputs = Mapping[str, Any]
 AnyTargets = Targets | Sequence[Mapping[str, Any]]

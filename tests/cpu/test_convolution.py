@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import fastdetr
 from fastdetr import _native
-from fastdetr.nn import cpu_convolution, winograd
+from fastdetr.cpu import convolution, winograd
 
 VECTOR_SETS = [name for name in _native.cpu_instruction_sets() if name != "portable"]
 sides, panels = st.integers(1, 40), st.integers(1, 3)
@@ -33,7 +33,7 @@ def test_winograd_matches_a_direct_convolution(instruction_set, batch, height, w
 
 
 def test_a_block_is_lent_again_only_when_its_last_view_is_gone():
-    workspace = cpu_convolution.Workspace()
+    workspace = convolution.Workspace()
     view = workspace.zeros(4, 8).fill_(1).detach()[0]
     address, other = view.data_ptr(), workspace.zeros(4, 8)
     assert other.data_ptr() != address and view.all()
@@ -44,7 +44,7 @@ def test_a_block_is_lent_again_only_when_its_last_view_is_gone():
 
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
 def test_fixed_weights_give_the_plain_features_call_after_call_and_in_copies(backbone, monkeypatch):
-    monkeypatch.setattr(cpu_convolution, "_BYTES_WORTH_KEEPING", 0)
+    monkeypatch.setattr(convolution, "_BYTES_WORTH_KEEPING", 0)
     plain = tiny_model(backbone=backbone).eval()
     fixed = fastdetr.Predictor(plain, device="cpu").model.resnet()
     images = [torch.randn(2, 3, *size) for size in ((130, 150), (70, 90), (170, 140))]

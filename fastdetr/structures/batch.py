@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fastdetr.structures import NestedTensor, Targets, constant, outside
+from fastdetr.runtime.constants import constant
+from fastdetr.structures.nested import NestedTensor, outside
+from fastdetr.structures.targets import Targets
 
 
 @dataclass

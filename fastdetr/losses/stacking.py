@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.structures import constant
+from fastdetr.runtime.constants import constant
 
 _BYTES_WORTH_A_CHECK = 1 << 16
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from fastdetr.boxes import corners
+from fastdetr.losses.matcher import Outputs, coords_key
 from fastdetr.nn.mask_head import masks_of
-from fastdetr.nn.matcher import Outputs, coords_key
+from fastdetr.structures.boxes import corners
 
 _SMALLEST_SEGMENT = 5
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fastdetr.log import warn_once
+from fastdetr.runtime.log import warn_once
 
 BACKENDS = ("auto", "fused", "reference")
 

@@ -1,0 +1,1 @@
+"""The matcher, the criterion, and the losses of masks and anchors."""

@@ -1,0 +1,1 @@
+"""Services that every layer uses: backends, devices, CUDA graphs, files and the log."""

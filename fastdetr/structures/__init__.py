@@ -1,0 +1,1 @@
+"""The containers that models, ops and losses pass to each other."""
