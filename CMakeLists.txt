@@ -8,7 +8,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-Python_add_library(_native MODULE WITH_SOABI csrc/bindings.cpp csrc/cpu_solver.cpp csrc/winograd.cpp)
+include_directories(csrc)
+Python_add_library(_native MODULE WITH_SOABI
+  csrc/bindings.cpp
+  csrc/common/instruction_sets.cpp
+  csrc/common/threads.cpp
+  csrc/assignment/cpu_solver.cpp
+  csrc/convolution/winograd.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
 
 # On Linux this resolves to the libgomp that torch has loaded, so both use one thread pool.
@@ -20,20 +26,19 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   endif()
 endif()
 
-function(add_cpu_worker name source)
-  add_library(${name} OBJECT csrc/${source})
-  target_compile_definitions(${name} PRIVATE FASTDETR_WORKER=${name})
-  target_compile_options(${name} PRIVATE -fno-trapping-math ${ARGN})
+# The inner loops, built once per instruction set: see csrc/common/instruction_sets.h.
+function(add_instruction_set name)
+  add_library(${name} OBJECT
+    csrc/assignment/cpu_worker.cpp
+    csrc/convolution/winograd_task.cpp)
+  target_compile_options(${name} PRIVATE -fno-trapping-math -ffp-contract=fast ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-add_cpu_worker(solve_portable cpu_worker.cpp)
+add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(AVX512 -mavx512f -mavx512dq -mavx512vl -mprefer-vector-width=512)
-  add_cpu_worker(solve_avx2 cpu_worker.cpp -mavx2)
-  add_cpu_worker(solve_avx512 cpu_worker.cpp ${AVX512})
-  add_cpu_worker(run_avx2 winograd_task.cpp -mavx2 -mfma -ffp-contract=fast)
-  add_cpu_worker(run_avx512 winograd_task.cpp ${AVX512} -ffp-contract=fast)
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512vl -mprefer-vector-width=512)
   target_compile_definitions(_native PRIVATE FASTDETR_X86)
 endif()
 
@@ -55,7 +60,7 @@ if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES all-major)
   endif()
   enable_language(CUDA)
-  target_sources(_native PRIVATE csrc/cuda_solver.cu)
+  target_sources(_native PRIVATE csrc/assignment/cuda_solver.cu)
   target_compile_definitions(_native PRIVATE FASTDETR_CUDA)
   target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
   set_target_properties(_native PROPERTIES

@@ -2,13 +2,20 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "solvers.h"
-#include "winograd.h"
+#include "assignment/solvers.h"
+#include "common/instruction_sets.h"
+#include "convolution/winograd.h"
 
 namespace py = pybind11;
 using namespace fastdetr;
 
 namespace {
+
+// Runs Python's signal handlers, and passes on what they raise: KeyboardInterrupt, after Ctrl-C.
+void check_signals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
 
 // Shapes and strides as torch reports them: [*batch, queries, capacity] and [*batch].
 Batch describe(uintptr_t cost, const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
@@ -37,6 +44,10 @@ Batch describe(uintptr_t cost, const std::vector<int64_t>& shape, const std::vec
   return batch;
 }
 
+void solve_batch_on_cpu(const Batch& batch, int threads, const std::string& instruction_set) {
+  solve_on_cpu(batch, {threads, check_signals}, instruction_set);
+}
+
 float* floats(uintptr_t address) { return reinterpret_cast<float*>(address); }
 
 void mix_winograd_filters(uintptr_t weight, uintptr_t filters, int64_t channels, int64_t features, int threads) {
@@ -46,7 +57,7 @@ void mix_winograd_filters(uintptr_t weight, uintptr_t filters, int64_t channels,
 // Addresses and sizes in the order of winograd::Convolution.
 void winograd_convolve(std::array<uintptr_t, 4> at, std::array<int64_t, 5> n, int threads, const std::string& set) {
   winograd::convolve({floats(at[0]), floats(at[1]), floats(at[2]), floats(at[3]), n[0], n[1], n[2], n[3], n[4]},
-                     threads, set);
+                     {threads, check_signals}, set);
 }
 
 }  // namespace
@@ -54,7 +65,7 @@ void winograd_convolve(std::array<uintptr_t, 4> at, std::array<int64_t, 5> n, in
 PYBIND11_MODULE(_native, module) {
   py::class_<Batch>(module, "Batch").def(py::init(&describe));
   module.def("cpu_instruction_sets", &cpu_instruction_sets);
-  module.def("solve_on_cpu", &solve_on_cpu, py::call_guard<py::gil_scoped_release>());
+  module.def("solve_on_cpu", &solve_batch_on_cpu, py::call_guard<py::gil_scoped_release>());
   module.def("mix_winograd_filters", &mix_winograd_filters, py::call_guard<py::gil_scoped_release>());
   module.def("winograd_convolve", &winograd_convolve, py::call_guard<py::gil_scoped_release>());
 #ifdef FASTDETR_CUDA

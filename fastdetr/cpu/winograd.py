@@ -1,4 +1,4 @@
-"""3x3 convolution + bias + ReLU on a CPU with a quarter of the products; see csrc/winograd.h. oneDNN has no such."""
+"""3x3 convolution + bias + ReLU on a CPU with a quarter of the products; see csrc/convolution/winograd.h."""
 
 import torch
 from torch import Tensor, nn

@@ -4,7 +4,7 @@
 // The shim must come first.
 #include <vector>
 
-#include "cuda_kernel.cuh"
+#include "assignment/cuda_kernel.cuh"
 
 using namespace fastdetr;
 

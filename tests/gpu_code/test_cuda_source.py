@@ -86,9 +86,10 @@ def test_bad_problems_get_their_status(with_memory_checks):
     ],
 )
 def test_the_emulator_catches_a_planted_fault(tmp_path, right, wrong, sanitizer, report):
-    team = shutil.copytree(SOURCES, tmp_path / "csrc") / "cuda_team.cuh"
+    sources = shutil.copytree(SOURCES, tmp_path / "csrc")
+    team = sources / "assignment" / "cuda_team.cuh"
     assert right in team.read_text()
     team.write_text(team.read_text().replace(right, wrong))
-    solve = build(tmp_path, sanitizer, team.parent)
+    solve = build(tmp_path, sanitizer, sources)
     with pytest.raises(RuntimeError, match=report):
         solve(np.random.default_rng(0).random((2, 80, 70), np.float32), [60, 70], False)

@@ -1,9 +1,8 @@
-// Built once per instruction set, as FASTDETR_WORKER. It calls no standard-library templates: the
-// linker could pick their AVX copies for code that must run on any CPU.
-#include "cpu_worker.h"
+// Built once per instruction set.
+#include "assignment/cpu_worker.h"
 
-#include "cpu_team.h"
-#include "solve.h"
+#include "assignment/cpu_team.h"
+#include "assignment/solve.h"
 
 namespace fastdetr {
 namespace {
@@ -31,25 +30,28 @@ void make_rows_contiguous(Problem<Cost>& problem, Cost* copy) {
 }
 
 template <class Cost>
-bool solve_one(const Batch& batch, int64_t index, Scratch& scratch) {
+void solve_one(const Batch& batch, int64_t index, Worker& worker) {
   Problem<Cost> problem(batch, index);
   const size_t rows = problem.rows;
   const size_t state = state_bytes<Cost>(problem.rows, problem.cols);
   const size_t filled = sizeof(int) * padded(problem.rows + 1);
   const size_t by_slot = sizeof(Cost) * (rows + 1) * padded(problem.rows);
   const size_t copy = problem.col_stride == 1 ? 0 : sizeof(Cost) * rows * padded(problem.cols);
-  char* memory = scratch.reserve(state + filled + by_slot + copy);
-  if (!memory) return false;
+  char* memory = worker.scratch(state + filled + by_slot + copy);
   if (copy) make_rows_contiguous(problem, reinterpret_cast<Cost*>(memory + state + filled + by_slot));
-  CpuTeam<Cost> team{reinterpret_cast<Cost*>(memory + state + filled), reinterpret_cast<int*>(memory + state)};
+  CpuTeam<Cost> team{reinterpret_cast<Cost*>(memory + state + filled), reinterpret_cast<int*>(memory + state), worker};
   solve(team, batch, index, problem, memory);
-  return true;
 }
 
 }  // namespace
 
-bool FASTDETR_WORKER(const Batch& batch, int64_t index, Scratch& scratch) {
-  return batch.is_double ? solve_one<double>(batch, index, scratch) : solve_one<float>(batch, index, scratch);
+template <>
+void solve_problem<kInstructionSet>(const Batch& batch, int64_t index, Worker& worker) {
+  if (batch.is_double) {
+    solve_one<double>(batch, index, worker);
+  } else {
+    solve_one<float>(batch, index, worker);
+  }
 }
 
 }  // namespace fastdetr

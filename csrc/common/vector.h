@@ -1,16 +1,20 @@
 // The widest vectors this build allows.
 #pragma once
 
-#include "problem.h"
+#include "common/inline.h"
+#include "common/instruction_sets.h"
 
 namespace fastdetr {
 namespace {
 
 #if defined(__AVX512F__)
+constexpr InstructionSet kInstructionSet = InstructionSet::kAvx512;
 constexpr int kVectorBytes = 64;
 #elif defined(__AVX2__)
+constexpr InstructionSet kInstructionSet = InstructionSet::kAvx2;
 constexpr int kVectorBytes = 32;
 #else
+constexpr InstructionSet kInstructionSet = InstructionSet::kPortable;
 constexpr int kVectorBytes = 16;
 #endif
 

@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <string>
 
+#include "common/instruction_sets.h"
+#include "common/threads.h"
+
 namespace fastdetr::winograd {
 
 constexpr int kTile = 4, kPatch = 6, kPlaces = kPatch * kPatch;
@@ -32,12 +35,12 @@ struct Task {
 // A place's plane holds a row for each tile. Its length is off a power of two, or all 36 would share cache sets.
 constexpr int64_t kPlanePadding = 16;
 
-// winograd_task.cpp is built once for each. `scratch` has kPlaces planes for the channels, then as many for a panel.
-using Runner = void(const Convolution& convolution, const Task& task, float* scratch);
-Runner run_avx2, run_avx512;
+// `scratch` has kPlaces planes for the channels, then as many for a panel.
+template <InstructionSet>
+void run_task(const Convolution& convolution, const Task& task, float* scratch);
 
 // [3, 3, channels, features] to [features / kPanel, kPlaces, channels, kPanel].
 void mix_filters(const float* weight, float* filters, int64_t channels, int64_t features, int threads);
-void convolve(const Convolution& convolution, int threads, const std::string& instruction_set);
+void convolve(const Convolution& convolution, const Threads& threads, const std::string& instruction_set);
 
 }  // namespace fastdetr::winograd

@@ -3,8 +3,8 @@
 
 #include <stdexcept>
 
-#include "cuda_kernel.cuh"
-#include "solvers.h"
+#include "assignment/cuda_kernel.cuh"
+#include "assignment/solvers.h"
 
 namespace fastdetr {
 namespace {

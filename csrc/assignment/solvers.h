@@ -1,15 +1,13 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
-#include "batch.h"
+#include "assignment/batch.h"
+#include "common/threads.h"
 
 namespace fastdetr {
 
-// What this CPU can run, fastest first.
-std::vector<std::string> cpu_instruction_sets();
-void solve_on_cpu(const Batch& batch, int threads, const std::string& instruction_set);
+void solve_on_cpu(const Batch& batch, const Threads& threads, const std::string& instruction_set);
 
 size_t cuda_workspace_bytes(const Batch& batch);
 // Both throw std::runtime_error with CUDA's own message. Neither waits for the device.

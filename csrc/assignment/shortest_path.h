@@ -1,7 +1,7 @@
 // The Hungarian method as shortest augmenting paths, with fp64 duals.
 #pragma once
 
-#include "problem.h"
+#include "assignment/problem.h"
 
 namespace fastdetr {
 namespace {
@@ -145,7 +145,9 @@ FASTDETR_TEAM bool augment(Team& team, const Problem<Cost>& problem, State<Cost>
 template <class Team, class Cost>
 FASTDETR_TEAM Status augment_unmatched(Team& team, const Problem<Cost>& problem, State<Cost>& state) {
   for (int row = 0; row < problem.rows; ++row) {
-    if (state.slot_of_row[row] == kNone && !augment(team, problem, state, row)) return kInfeasible;
+    if (state.slot_of_row[row] != kNone) continue;
+    if (!augment(team, problem, state, row)) return kInfeasible;
+    team.allow_interrupt(int64_t{problem.rows} * problem.cols);
   }
   return kSolved;
 }

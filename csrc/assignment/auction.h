@@ -2,7 +2,7 @@
 // starting duals of shortest_path.h, whose searches they make short and whose result is exact.
 #pragma once
 
-#include "shortest_path.h"
+#include "assignment/shortest_path.h"
 
 namespace fastdetr {
 namespace {
@@ -62,6 +62,7 @@ FASTDETR_TEAM int bid(Team& team, const Problem<Cost>& problem, State<Cost>& sta
     waiting += team.broadcast(losers) - bidders;
     first = in_ring(first + bidders);
     budget -= bidders;
+    team.allow_interrupt(problem.cols);
   }
   return waiting;
 }

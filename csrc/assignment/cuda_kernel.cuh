@@ -1,8 +1,8 @@
 // The assignment kernel, one block per problem, and the shape of its launch.
 #pragma once
 
-#include "cuda_team.cuh"
-#include "solve.h"
+#include "assignment/cuda_team.cuh"
+#include "assignment/solve.h"
 
 namespace fastdetr {
 namespace {
@@ -33,7 +33,12 @@ __device__ __forceinline__ void solve_block(const Batch& batch, const Launch& la
   const Problem<Cost> problem(batch, index);
   const bool fits = state_bytes<Cost>(problem.rows, problem.cols) <= launch.shared_bytes;
   CudaTeam<Cost> team(mailboxes);
-  solve(team, batch, index, problem, fits ? shared_state : workspace + index * launch.workspace_bytes_per_problem);
+  // Two inlined copies, so that each knows its address space. One pointer to either makes every access generic.
+  if (fits) {
+    solve(team, batch, index, problem, shared_state);
+  } else {
+    solve(team, batch, index, problem, workspace + index * launch.workspace_bytes_per_problem);
+  }
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
-// Built once per instruction set, as FASTDETR_WORKER. Like cpu_worker.cpp, it calls no standard-library templates.
-#include "cpu_vector.h"
-#include "winograd.h"
+// Built once per instruction set.
+#include "common/vector.h"
+#include "convolution/winograd.h"
 
 namespace fastdetr::winograd {
 namespace {
@@ -101,7 +101,8 @@ void write_tile(const Convolution& c, const Corner& corner, int64_t panel, const
 
 }  // namespace
 
-void FASTDETR_WORKER(const Convolution& c, const Task& task, float* scratch) {
+template <>
+void run_task<kInstructionSet>(const Convolution& c, const Task& task, float* scratch) {
   const int64_t plane = kMostRows * c.channels + kPlanePadding, product_plane = kMostRows * kPanel + kPlanePadding;
   float *mixed = scratch, *products = scratch + kPlaces * plane;
   const int64_t rows = (task.tiles + kRows - 1) / kRows * kRows;

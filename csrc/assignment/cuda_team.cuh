@@ -1,7 +1,7 @@
 // A team of one CUDA block, which shrinks to one warp for a small problem.
 #pragma once
 
-#include "problem.h"
+#include "assignment/problem.h"
 
 namespace fastdetr {
 namespace {
@@ -50,6 +50,7 @@ struct CudaTeam {
   __device__ bool leads_group() const { return lane == 0; }
   // The thread that relaxes a slot also closes it, so a search step needs no barrier for that.
   __device__ bool owns(int slot) const { return (slot & (size - 1)) == rank; }
+  __device__ void allow_interrupt(int64_t) const {}
   __device__ void forget_slots(const Problem<Cost>&) const {}
   __device__ void column_replaced(const Problem<Cost>&, const State<Cost>&, int) const {}
 

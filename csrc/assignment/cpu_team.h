@@ -4,8 +4,9 @@
 #include <type_traits>
 #include <utility>
 
-#include "cpu_vector.h"
-#include "problem.h"
+#include "assignment/problem.h"
+#include "common/threads.h"
+#include "common/vector.h"
 
 namespace fastdetr {
 namespace {
@@ -64,12 +65,14 @@ struct CpuTeam {
   // reaches it, and `filled[row]` says how far. One more row, of zeros, stands for the pool.
   Cost* costs_by_slot;
   int* filled;
+  Worker& worker;
 
   bool leads() const { return true; }
   bool leads_group() const { return true; }
   bool owns(int) const { return true; }
   bool shrink_for(int) const { return true; }
   void sync() const {}
+  void allow_interrupt(int64_t work) const { worker.allow_interrupt(work); }
   Choice min(Choice choice) const { return choice; }
   int broadcast(int value) const { return value; }
 

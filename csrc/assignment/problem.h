@@ -8,19 +8,20 @@
 //   scan_row, best_two    by one group
 //   relax, cheapest_free  by the whole team
 //   forget_slots, column_replaced   notices for a team that caches costs by slot
+//   allow_interrupt(work)           where a CPU thread may throw, after Ctrl-C
 //
 // Everything has internal linkage, because it is compiled once per instruction set.
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
-#include "batch.h"
+#include "assignment/batch.h"
+#include "common/inline.h"
 
 #ifdef __CUDACC__
-#define FASTDETR_INLINE __host__ __device__ __forceinline__
 #define FASTDETR_TEAM __device__ __forceinline__
 #else
-#define FASTDETR_INLINE inline __attribute__((always_inline))
 #define FASTDETR_TEAM inline
 #endif
 
@@ -98,37 +99,41 @@ struct State {
   // Each team member keeps its own equal copy of these.
   int slots = 0;
   double level = 0;
-  size_t bytes = 0;
 
-  // With `memory` null this only measures.
+  State() = default;
+
   FASTDETR_INLINE State(char* memory, int rows, int cols) {
-    place(dual, memory, rows);
-    place(distance, memory, rows);
-    place(closed_at, memory, rows);
-    place(reached_from, memory, rows);
-    place(column, memory, rows);
-    place(owner, memory, rows);
-    place(spare_cost, memory, rows);
-    place(spare, memory, rows);
-    place(slot_of_row, memory, rows);
-    place(taken, memory, cols);
-    place(price, memory, cols);
-    place(holder, memory, cols);
-    place(waiting, memory, rows);
-    place(bids, memory, kMaxGroups);
+    for_each_array(rows, cols, [&](auto*& array, int length) {
+      // Through an integer, nvcc would forget that the memory is shared.
+      array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(memory);
+      memory += sizeof(*array) * padded(length);
+    });
   }
 
- private:
-  template <class Item>
-  FASTDETR_INLINE void place(Item*& array, char* memory, int count) {
-    array = reinterpret_cast<Item*>(reinterpret_cast<uintptr_t>(memory) + bytes);
-    bytes += sizeof(Item) * padded(count);
+  template <class Visit>
+  FASTDETR_INLINE void for_each_array(int rows, int cols, Visit visit) {
+    visit(dual, rows);
+    visit(distance, rows);
+    visit(closed_at, rows);
+    visit(reached_from, rows);
+    visit(column, rows);
+    visit(owner, rows);
+    visit(spare_cost, rows);
+    visit(spare, rows);
+    visit(slot_of_row, rows);
+    visit(taken, cols);
+    visit(price, cols);
+    visit(holder, cols);
+    visit(waiting, rows);
+    visit(bids, kMaxGroups);
   }
 };
 
 template <class Cost>
 FASTDETR_INLINE size_t state_bytes(int rows, int cols) {
-  return State<Cost>(nullptr, rows, cols).bytes;
+  size_t bytes = 0;
+  State<Cost>().for_each_array(rows, cols, [&](auto*& array, int length) { bytes += sizeof(*array) * padded(length); });
+  return bytes;
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // One problem from its costs to its result, for any team (see problem.h).
 #pragma once
 
-#include "auction.h"
+#include "assignment/auction.h"
 
 namespace fastdetr {
 namespace {
