@@ -16,10 +16,11 @@ from PIL import Image
 import fastdetr
 from fastdetr.bench.measure import OURS, Case, Workload
 from fastdetr.bench.whole_models import seeded_model
-from fastdetr.data.augmentation import Augmentation, resized
+from fastdetr.data.augmentation import Augmentation
 from fastdetr.data.folder import DataFolder
 from fastdetr.data.layout import Wanted
 from fastdetr.data.loader import Samples
+from fastdetr.data.sizing import resized
 
 SCRATCH = tempfile.TemporaryDirectory()
 # The toy model costs so little that a run on many images shows everything else.

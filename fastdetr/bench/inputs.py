@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdetr.config import ModelConfig
+from fastdetr.config import ModelConfig, Size
 from fastdetr.data.augmentation import Augmentation
-from fastdetr.data.images import Size
 
 LAYERS = 6
 _COMMON_COCO_SIZES = [(480, 640)] * 3 + [(427, 640)] * 3 + [(375, 500), (640, 480), (640, 427), (612, 612)]

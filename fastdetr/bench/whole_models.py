@@ -13,10 +13,9 @@ from fastdetr.bench.inputs import FAMILIES, Inputs
 from fastdetr.bench.measure import OURS, Case, Workload
 from fastdetr.bench.plain_detr import PlainDETR
 from fastdetr.bench.plain_loss import plain_criterion, weighted_sum
-from fastdetr.config import LETR_SETTINGS, LossConfig, ModelConfig
-from fastdetr.data.augmentation import resized
+from fastdetr.config import LETR_SETTINGS, LossConfig, ModelConfig, Size
 from fastdetr.data.batching import bucket_grid, by_size, collate
-from fastdetr.data.images import Size
+from fastdetr.data.sizing import resized
 from fastdetr.inference.predictor import Predictor
 from fastdetr.models.detector import Detector
 from fastdetr.runtime.devices import autocast, pick_dtype

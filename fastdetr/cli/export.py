@@ -1,4 +1,7 @@
+"""`fastdetr export`."""
+
 from fastdetr.cli.options import Export
+from fastdetr.data.sizing import describe
 from fastdetr.weights import onnx_format, original, transformers_format
 from fastdetr.weights.pretrained import from_pretrained
 
@@ -6,8 +9,11 @@ _WRITERS = {"onnx": onnx_format.write, "transformers": transformers_format.write
 
 
 def run(options: Export) -> None:
+    """Writes the model in another format, and says how its images must be prepared. It replaces nothing."""
     output = options.output
-    if output.is_file() or (output.is_dir() and (options.format != "transformers" or any(output.iterdir()))):
+    is_free_folder = options.format == "transformers" and output.is_dir() and not any(output.iterdir())
+    if output.exists() and not is_free_folder:
         raise FileExistsError(f"{output} already exists; remove it or choose another output")
-    _WRITERS[options.format](from_pretrained(options.weights, **options.overrides()), output)
-    print(f"wrote {output}")
+    model = from_pretrained(options.weights, **options.overrides())
+    _WRITERS[options.format](model, output)
+    print(f"wrote {output}; {describe(model.config)}")

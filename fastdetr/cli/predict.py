@@ -1,50 +1,83 @@
+"""`fastdetr predict`."""
+
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from PIL import Image
 
 from fastdetr.cli.options import Predict
-from fastdetr.data.images import image_size, images_under, read_image
+from fastdetr.data.images import image_size, read_image
+from fastdetr.data.listing import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, files_under, suffix_of
 from fastdetr.data.masks import encode_masks
+from fastdetr.data.split import some_names
+from fastdetr.inference.feeder import ErrorHandler
 from fastdetr.inference.inputs import Inputs
 from fastdetr.inference.predictor import Predictor, Result
-from fastdetr.runtime.files import write_json
-from fastdetr.runtime.log import progress
+from fastdetr.runtime.files import JsonObject, write_json, writing
+from fastdetr.runtime.log import logger, progress
 from fastdetr.viz.overlay import attention_sheet, overlay
 
 # Suffixes of their own, so that a picture never replaces an input nor becomes one.
-_OVERLAY, _ATTENTION = ".pred.jpg", ".attention.jpg"
+_OVERLAY = ".pred.jpg"
+_ATTENTION = ".attention.jpg"
+_MOST_STEM_BYTES = 200  # file systems take names of 255 bytes
+_LONGEST_JPEG_SIDE = 65500
 
 
-def run(options: Predict) -> None:
+def run(options: Predict) -> int:
+    """Writes predictions.json and the pictures. It returns 1 if any image could not be read, after doing the others."""
     paths = _image_paths(options.inputs)
+    _require_a_readable_image(paths)
     options.output_dir.mkdir(parents=True, exist_ok=True)
-    settings: dict[str, Any] = {
-        name: getattr(options, name) for name in ("threshold", "device", "precision", "batch_size")
-    }
-    predictor = Predictor(options.weights, **settings, **options.overrides())
-    stems, entries = _unique_stems(paths), {}
+    predictor = Predictor(
+        options.weights,
+        threshold=options.threshold,
+        device=options.device,
+        precision=options.precision,
+        batch_size=options.batch_size,
+        **options.overrides(),
+    )
+    stems = _unique_stems(paths)
+    entries: dict[int, JsonObject] = {}
+    errors: dict[int, Exception] = {}
+    output = options.output_dir / "predictions.json"
     try:
-        for index, result in progress(_results(predictor, paths, options), "predict", len(paths), unit="img"):
+        results = _results(predictor, paths, options, on_error=errors.__setitem__)
+        for index, result in progress(results, "predict", len(paths), unit="img"):
             entries[index] = {"image": str(paths[index]), "detections": _as_json(result)}
-            if options.overlays:
-                entries[index]["overlay"] = name = stems[index] + _OVERLAY
-                overlay(read_image(paths[index]), result).save(options.output_dir / name, quality=90)
-            if "decoder_attention" in result:
-                entries[index]["attention"] = name = stems[index] + _ATTENTION
-                attention_sheet(read_image(paths[index]), result, options.points).save(
-                    options.output_dir / name, quality=90
-                )
-    finally:
-        if entries:  # a damaged image does not lose the results before it
-            write_json(options.output_dir / "predictions.json", [entries[index] for index in sorted(entries)])
-    found = sum(len(entry["detections"]) for entry in entries.values())
-    print(f"{found} detections in {len(paths)} images: {options.output_dir / 'predictions.json'}")
+            entries[index] |= _draw(paths[index], result, stems[index], options)
+    except BaseException:
+        # What was found is kept, but it does not replace the complete results of an earlier run.
+        _write_entries(output.with_name("predictions.partial.json"), entries)
+        raise
+    _write_entries(output, entries)
+
+    for index in sorted(errors):
+        cause = str(errors[index])
+        print(f"error: {cause if str(paths[index]) in cause else f'{paths[index]}: {cause}'}", file=sys.stderr)
+    if entries:
+        found = sum(len(entry["detections"]) for entry in entries.values())
+        failures = f" ({len(errors)} more failed)" if errors else ""
+        print(f"{found} detections in {len(entries)} images{failures}: {output}")
+    return 1 if errors else 0
 
 
-def _results(predictor: Predictor, paths: list[Path], options: Predict) -> Iterator[tuple[int, Result]]:
-    if options.attention or options.points:
-        return ((index, predictor.attention(path, options.points)) for index, path in enumerate(paths))
-    return ((index, predictor.named(result)) for index, result in predictor.stream(Inputs(paths)))
+def _results(
+    predictor: Predictor, paths: list[Path], options: Predict, on_error: ErrorHandler
+) -> Iterator[tuple[int, Result]]:
+    if not (options.attention or options.points):
+        for index, result in predictor.stream(Inputs(paths), on_error=on_error):
+            yield index, predictor.named(result)
+        return
+    for index, path in enumerate(paths):
+        try:
+            image = read_image(path)
+        except (OSError, ValueError) as error:
+            on_error(index, error)
+        else:
+            yield index, predictor.attention(image, options.points)
 
 
 def _image_paths(inputs: list[Path]) -> list[Path]:
@@ -52,23 +85,42 @@ def _image_paths(inputs: list[Path]) -> list[Path]:
         raise ValueError("give at least one image or folder")
     paths = []
     for given in inputs:
-        found = (
-            [path for path in images_under(given) if not path.name.endswith((_OVERLAY, _ATTENTION))]
-            if given.is_dir()
-            else [given]
-        )
-        if not found:
-            raise ValueError(f"{given} holds no images")
-        image_size(found[0])  # a wrong path should not have to wait for the weights
-        paths += found
+        paths += _images_in(given) if given.is_dir() else [given]
     return list(dict.fromkeys(paths))
+
+
+def _images_in(folder: Path) -> list[Path]:
+    files = [path for path in files_under(folder) if not path.endswith((_OVERLAY, _ATTENTION))]
+    unread = [path for path in files if suffix_of(path) in UNREADABLE_SUFFIXES]
+    if unread:
+        logger.warning(f"left {len(unread)} images unread, whose format is not supported ({some_names(unread)})")
+    images = [Path(path) for path in files if suffix_of(path) in IMAGE_SUFFIXES]
+    if not images:
+        raise ValueError(f"{folder} holds no images")
+    return images
+
+
+def _require_a_readable_image(paths: list[Path]) -> None:
+    """A wrong path should not have to wait for the weights."""
+    errors = []
+    for path in paths:
+        try:
+            image_size(path)
+        except (OSError, ValueError) as error:
+            errors.append(error)
+        else:
+            return
+    raise ValueError(some_names(map(str, errors)))
 
 
 def _unique_stems(paths: list[Path]) -> list[str]:
     stems: dict[str, str] = {}  # by their folded case, which is how some file systems compare them
     repeats: dict[str, int] = {}
     for path in paths:
-        base = stem = path.stem[:100]
+        base = path.stem
+        while len(os.fsencode(base)) > _MOST_STEM_BYTES:
+            base = base[:-1]
+        stem = base
         while stem.casefold() in stems:
             repeats[base] = repeats.get(base, 1) + 1
             stem = f"{base}-{repeats[base]}"
@@ -76,12 +128,43 @@ def _unique_stems(paths: list[Path]) -> list[str]:
     return list(stems.values())
 
 
-def _as_json(result: Result) -> list[dict[str, Any]]:
-    plural, singular = ("lines", "line") if "lines" in result else ("boxes", "box")
+def _draw(path: Path, result: Result, stem: str, options: Predict) -> dict[str, str]:
+    """Saves one image's pictures, and returns their names."""
+    has_attention = "decoder_attention" in result
+    if not (options.overlays or has_attention):
+        return {}
+    pixels = read_image(path)
+    names = {}
+    if options.overlays:
+        names["overlay"] = stem + _OVERLAY
+        _save_jpeg(overlay(pixels, result), options.output_dir / names["overlay"])
+    if has_attention:
+        names["attention"] = stem + _ATTENTION
+        _save_jpeg(attention_sheet(pixels, result, options.points), options.output_dir / names["attention"])
+    return names
+
+
+def _save_jpeg(picture: Image.Image, path: Path) -> None:
+    picture.thumbnail((_LONGEST_JPEG_SIDE, _LONGEST_JPEG_SIDE))
+    with writing(path):
+        picture.save(path, quality=90)
+
+
+def _write_entries(path: Path, entries: dict[int, JsonObject]) -> None:
+    if entries:
+        write_json(path, [entries[index] for index in sorted(entries)])
+
+
+def _as_json(result: Result) -> list[JsonObject]:
+    labels = result["labels"]
     columns = {
-        "label": result["labels"] if isinstance(result["labels"], list) else result["labels"].tolist(),
+        "label": labels if isinstance(labels, list) else labels.tolist(),
         "name": result["names"],
         "score": result["scores"].double().round(decimals=5).tolist(),
-        singular: result[plural].double().round(decimals=2).tolist(),
-    } | ({"mask": encode_masks(result["masks"])} if "masks" in result else {})
+    }
+    for plural, singular in (("boxes", "box"), ("lines", "line")):
+        if plural in result:
+            columns[singular] = result[plural].double().round(decimals=2).tolist()
+    if "masks" in result:
+        columns["mask"] = encode_masks(result["masks"])
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdetr.data.images import Size
+from fastdetr.config import Size
 from fastdetr.structures.batch import Batch
-from fastdetr.structures.nested import stack_padded
 from fastdetr.structures.targets import Targets
 
 # A CUDA graph serves one capacity, and a spare column costs next to nothing.
@@ -21,9 +20,10 @@ def bucket_grid(image_size: int) -> int:
 
 
 def by_size(sizes: Sequence[Size], grid: int) -> np.ndarray:
-    """An order in which neighbours are alike. Within a bucket, the given order stays."""
+    """Returns an order of the sizes in which neighbours are alike. Within a bucket, the given order stays."""
     heights, widths = np.array(sizes, np.int64).reshape(-1, 2).T
-    short, long = (-(-side // grid) for side in (np.minimum(heights, widths), np.maximum(heights, widths)))
+    short = np.ceil(np.minimum(heights, widths) / grid)
+    long = np.ceil(np.maximum(heights, widths) / grid)
     upright = heights > widths
     # Each key runs back and forth, so that a batch that spans two buckets has similar ones.
     return np.lexsort((np.where(short % 2, long, -long), np.where(upright, -short, short), upright))
@@ -35,13 +35,36 @@ def collate(
     original_sizes: list[Size],
     indices: list[int],
     grid: int | None,
+    fixed_size: Size | None = None,
 ) -> Batch:
-    """`extras` hold each image's target, if any, and its masks or proposals. `grid` is for CUDA graphs."""
+    """Pads uint8 images [3, H, W] into one batch.
+
+    Args:
+        extras: each image's target, if it has one, and its masks or proposals.
+        original_sizes: each image's size before it was resized.
+        indices: each image's position in its dataset.
+        grid: for CUDA graphs, which need few shapes. The padded size is a multiple of it.
+        fixed_size: the padded size, for a model that takes only one.
+    """
     sizes = [(image.shape[1], image.shape[2]) for image in images]
-    batch = Batch(stack_padded(images, grid or 1), torch.tensor(sizes), None, sizes, original_sizes, indices=indices)
+    height, width = fixed_size or _padded_size(sizes, grid or 1)
+    pixels = images[0].new_zeros(len(images), height, width, 3).permute(0, 3, 1, 2)  # channels-last
+    for padded, image in zip(pixels, images, strict=True):
+        padded[:, : image.shape[1], : image.shape[2]] = image
+
+    batch = Batch(pixels, extents=torch.tensor(sizes), sizes=sizes, original_sizes=original_sizes, indices=indices)
     batch.extras = {name: [own[name] for own in extras] for name in ("masks", "proposals") if name in extras[0]}
     if "labels" in extras[0]:
         batch.counts = [len(own["labels"]) for own in extras]
-        capacity = max(_SMALLEST_GRAPH_CAPACITY, 1 << (max(batch.counts) - 1).bit_length()) if grid else None
-        batch.targets = Targets.from_list(extras, capacity)
+        batch.targets = Targets.from_list(extras, _graph_capacity(max(batch.counts)) if grid else None)
     return batch
+
+
+def _padded_size(sizes: Sequence[Size], grid: int) -> Size:
+    height, width = (max(sides) for sides in zip(*sizes, strict=True))
+    return height + -height % grid, width + -width % grid
+
+
+def _graph_capacity(most_targets: int) -> int:
+    power_of_two = 1 << (most_targets - 1).bit_length()
+    return max(_SMALLEST_GRAPH_CAPACITY, power_of_two)

@@ -130,7 +130,7 @@ def _relative(entry: Mapping[str, Any]) -> str:
 def _images(entries: list[Any], folder: Path, pngs: Mapping[str, str]) -> list[ImageRecord]:
     records = []
     for entry in entries:
-        path = os.path.join(folder, _relative(entry))  # noqa: PTH118 - pathlib takes seconds at COCO's size
+        path = os.path.join(folder, _relative(entry))
         size = int(float(entry.get("height") or 0)), int(float(entry.get("width") or 0))
         records.append(
             ImageRecord(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fastdetr.data.listing import IMAGE_SUFFIXES, files_under, suffix_of
 from fastdetr.data.split import Split
 
 # A split's name in the dataset, such as "val2017", and a function that reads it.
@@ -31,6 +32,11 @@ def split_word(text: str) -> str | None:
 
 def role_of(name: str) -> str | None:
     return _ROLES.get(name.lower().rstrip("0123456789"))
+
+
+def images_under(folder: Path) -> list[Path]:
+    files = files_under(folder) if folder.is_dir() else []
+    return [Path(path) for path in files if suffix_of(path) in IMAGE_SUFFIXES]
 
 
 def visible(paths: list[Path]) -> list[Path]:

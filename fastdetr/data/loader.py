@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 
+from fastdetr.config import Size
 from fastdetr.data.augmentation import (
     Augmentation,
     Plan,
@@ -21,7 +22,7 @@ from fastdetr.data.augmentation import (
     apply_to_proposals,
 )
 from fastdetr.data.batching import by_size, collate
-from fastdetr.data.images import Size, as_pixels
+from fastdetr.data.images import as_pixels
 from fastdetr.data.proposals import proposals_for
 from fastdetr.data.split import Split
 from fastdetr.structures.batch import Batch
@@ -61,7 +62,9 @@ class Samples(Dataset):
             images, targets = zip(*(self._sample(epoch, index) for index in indices), strict=True)
         except (OSError, ValueError, ImportError) as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
-        return collate(images, targets, [self.split.size(index) for index in indices], list(indices), self.graph_grid)
+        sizes = [self.split.size(index) for index in indices]
+        fixed_size = self.augmentation.config.fixed_input_size
+        return collate(images, targets, sizes, list(indices), self.graph_grid, fixed_size)
 
     def _seed(self, epoch: int, index: int) -> int:
         return hash((self.seed, epoch, index)) % 2**63

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional
 
-from fastdetr.data.augmentation import resized
+from fastdetr.data.sizing import resized
 
 MOST_PROPOSALS = 2000
 _SEARCH_SIZE, _SEARCH_MAX_SIZE = 375, 500

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdetr.config import ClassId
-from fastdetr.data.images import Size, read_image
+from fastdetr.config import ClassId, Size
+from fastdetr.data.images import read_image
 
 
 class Packed:

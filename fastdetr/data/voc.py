@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from fastdetr.config import ClassId
-from fastdetr.data.images import Size, image_size, images_under
-from fastdetr.data.layout import Splits, Wanted, lines_of, role_of, split_word, visible
+from fastdetr.config import ClassId, Size
+from fastdetr.data.images import image_size
+from fastdetr.data.layout import Splits, Wanted, images_under, lines_of, role_of, split_word, visible
 from fastdetr.data.split import Classes, ImageRecord, Objects, Split
 
 

@@ -52,13 +52,12 @@ class _Baseline(Detector):
         return results
 
     def losses(self, batch: Batch, criterion: Any, num_boxes: Tensor) -> dict[str, Tensor]:
-        targets = [
-            {
-                "labels": target["labels"] + 1,
-                "boxes": torch.cat(corners(target["boxes"].T)).T * extent.flip(0).repeat(2),
-            }
-            for target, extent in zip(batch.target_dicts(), batch.extents, strict=True)
-        ]
+        targets = []
+        for target, size in zip(batch.target_dicts(), batch.sizes or (), strict=True):
+            height, width = self.config.canvas or size
+            x1, y1, x2, y2 = torch.cat(corners(target["boxes"].T))
+            boxes = torch.stack([x1 * width, y1 * height, x2 * width, y2 * height], dim=1)
+            targets.append({"labels": target["labels"] + 1, "boxes": boxes})
         losses = self.run(self._image_list(batch), batch, targets)[1]
         return {"loss": torch.stack(list(losses.values())).sum(), **losses}
 

@@ -15,9 +15,13 @@ from fastdetr.structures.nested import NestedTensor
 
 
 class Detector(nn.Module):
+    """The base of all models. Its methods take a `Batch` of uint8 pixels; `forward` is each model's own."""
+
     config: ModelConfig
+    key = "boxes"  # or "lines": the shapes that the model finds
     # True if `infer` and `losses` need only a batch's tensors and never wait for the device.
     replayable = False
+    # True if an image's result is the same beside images of any other size.
     ignores_padding = False
     needs_proposals = False
     # The modules whose rows are classes, by name; and whether "no object" is their first or last class.
@@ -51,6 +55,16 @@ class Detector(nn.Module):
 
     def normalised(self, batch: Batch) -> NestedTensor:
         return batch.normalised(self.config.mean, self.config.std)
+
+    def box_frames(self, batch: Batch) -> list[tuple[float, float]]:
+        """Per image, the (height, width) in its original pixels that the model's coordinates are fractions of."""
+        canvas = self.config.canvas
+        if canvas is None:
+            return list(batch.original_sizes)
+        return [
+            (original[0] * canvas[0] / resized[0], original[1] * canvas[1] / resized[1])
+            for original, resized in zip(batch.original_sizes, batch.sizes or (), strict=True)
+        ]
 
     def live_config(self) -> ModelConfig:
         """The config, corrected for any head that the user has replaced since."""

@@ -28,7 +28,6 @@ class MLP(nn.Module):
 class SetPredictor(Detector):
     """A model that gives a fixed set of predictions and trains with SetCriterion."""
 
-    key = "boxes"
     class_heads: tuple[str, ...] = ("class_embed",)
     aux_loss: bool
     class_embed: Any
@@ -37,7 +36,9 @@ class SetPredictor(Detector):
 
     @property
     def ignores_padding(self) -> bool:  # type: ignore[override]
-        return self.config.isolate_padding and self.config.backbone != "custom"
+        if self.config.backbone == "custom":
+            return False
+        return self.config.isolate_padding or self.config.fixed_input_size is not None
 
     @property
     def replayable(self) -> bool:  # type: ignore[override]
@@ -63,7 +64,7 @@ class SetPredictor(Detector):
 
     def decode(self, outputs: dict[str, Any], batch: Batch, threshold: float) -> list[dict[str, Tensor]]:
         results = []
-        for result in PostProcess()(outputs, batch.original_sizes):
+        for result in PostProcess()(outputs, self.box_frames(batch)):
             scores, queries = result["scores"].sort(descending=True, stable=True)
             queries = queries[~(scores < threshold)]
             results.append({name: values[queries] for name, values in result.items()} | {"queries": queries})

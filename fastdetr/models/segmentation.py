@@ -61,14 +61,19 @@ class DETRsegm(SetPredictor):
             return masks
 
         outputs = self.detr.heads(decoded)
+        own_sizes = [tuple(-(-length // strides[0]) for length in size) for size in sizes]
+
+        def unpadded_masks(image: int, queries: Tensor) -> Tensor:
+            height, width = own_sizes[image]
+            return mask_source(image, queries)[:, :height, :width]
+
         if lazy_masks:
-            return outputs | {"mask_source": mask_source}
+            return outputs | {"mask_source": unpadded_masks}
         masks = [
             mask_source(image, torch.arange(decoded.shape[2], device=memory.device)) for image in range(len(memory))
         ]
         height, width = features[0].tensors.shape[2:]
         padded = torch.stack([F.pad(mask, (0, width - mask.shape[2], 0, height - mask.shape[1])) for mask in masks])
-        own_sizes = [tuple(-(-length // strides[0]) for length in size) for size in sizes]
         return outputs | {"pred_masks": padded, "mask_sizes": own_sizes}
 
     def infer(self, batch: Batch) -> dict[str, Any]:

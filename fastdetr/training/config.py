@@ -99,6 +99,7 @@ class TrainConfig(LossConfig):
     dist_url: str = "env://"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("data", "output_dir", "coco_path", "coco_panoptic_path"):
             setattr(self, name, Path(getattr(self, name)) if getattr(self, name) else None)
         for name in ("weights", "backbone_weights", "resume", "frozen_weights"):

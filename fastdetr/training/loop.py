@@ -29,7 +29,7 @@ class Loop:
         self.images_per_step = config.batch_size * config.accumulation_steps * ranks.count
         self.steps_per_epoch = max(1, len(samples.split) // self.images_per_step)
         self.optimization = Optimization(objective.model, config, self.steps_per_epoch, objective.dtype)
-        self.grid, self.on_gpu = bucket_grid(objective.model.config.image_size), ranks.device.type == "cuda"
+        self.grid, self.on_gpu = bucket_grid(objective.model.config.short_side), ranks.device.type == "cuda"
         spare_cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
         self.workers = (
             config.num_workers

@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 import torchvision
 
 from fastdetr.config import LETR_SETTINGS, ModelConfig
+from fastdetr.models import storage
 from fastdetr.models.detector import Detector
 from fastdetr.models.detr import SetPredictor
-from fastdetr.runtime.files import replacing
 from fastdetr.runtime.log import logger
 from fastdetr.weights.tensors import State
 
@@ -106,6 +105,11 @@ def write(model: Detector, path: Path) -> None:
         raise ValueError(f"the original code has no {config.architecture}")
     if config.decoder_feeds_norm:
         raise ValueError("the original code cannot run this model: it comes from transformers with auxiliary_loss=True")
-    state = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
-    with replacing(path) as temporary:
-        torch.save({"model": state, "args": argparse.Namespace(**dataclasses.asdict(config))}, temporary)
+    if config.canvas is not None:
+        raise ValueError("the original code would misread this model's boxes, which are fractions of its canvas")
+    contents = {
+        "model": {key: tensor.cpu() for key, tensor in model.state_dict().items()},
+        "args": argparse.Namespace(**dataclasses.asdict(config)),
+        "config": storage.stored_config(config),  # with a version, which `args` lack
+    }
+    storage.write_checkpoint(path, contents)

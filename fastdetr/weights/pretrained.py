@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastdetr import models
-from fastdetr.config import ModelConfig
+from fastdetr.config import PREPROCESSING_OPTIONS, ModelConfig
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
 from fastdetr.runtime.files import read_json
@@ -19,7 +19,7 @@ from fastdetr.weights.transfer import transfer
 
 # Settings that leave every tensor's shape and meaning as they are.
 _FREE_SETTINGS = {"dilation", "dropout", "nheads", "aux_loss", "isolate_padding", "decoder_feeds_norm", "class_ids"}
-_FREE_SETTINGS |= {"stuff_classes", "image_size", "max_size", "mean", "std"}
+_FREE_SETTINGS |= {"stuff_classes", "image_size", "max_size", "mean", "std", *PREPROCESSING_OPTIONS}
 
 
 def from_pretrained(source: str | os.PathLike[str], **overrides: Any) -> Detector:

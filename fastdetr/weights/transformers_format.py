@@ -10,7 +10,8 @@ import torch
 from fastdetr.config import ModelConfig
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
-from fastdetr.runtime.files import read_json, write_json
+from fastdetr.runtime.files import JsonObject, write_json
+from fastdetr.weights import processors
 from fastdetr.weights.original import class_settings, resnet_name
 from fastdetr.weights.tensors import State
 
@@ -72,8 +73,8 @@ _SETTINGS = {
     # Ours alone; transformers keeps entries that it does not know.
     "class_ids": "class_ids",
     "stuff_classes": "stuff_classes",
+    "size_rounding": "size_rounding",
 }
-_PREPROCESSING = "preprocessor_config.json"
 
 
 def _renamed(key: str, source_side: int) -> str:
@@ -121,24 +122,15 @@ def read(theirs: Mapping[str, Any], their_state: State, folder: Path) -> tuple[M
     settings = {ours: theirs[name] for ours, name in _SETTINGS.items() if name in theirs}
     # With a backbone config of its own, transformers ignores `dilation`.
     dilation = backbone.get("output_stride") == 16 if backbone else bool(theirs.get("dilation"))
-    flags = {**class_settings(len(labels), masks, names), **settings, **_preprocessing(folder)}
+    flags = {**class_settings(len(labels), masks, names), **_preprocessing(folder), **settings}
     return ModelConfig.from_flags(flags, backbone=resnet_name(state), dilation=dilation, masks=masks), state
 
 
-def _preprocessing(folder: Path) -> dict[str, Any]:
-    stored = read_json(folder / _PREPROCESSING) if (folder / _PREPROCESSING).exists() else {}
-    size = stored.get("size")
-    if not isinstance(size, dict):
-        size = {"shortest_edge": size, "longest_edge": stored.get("max_size")}
-    if size.get("height"):
-        raise ValueError(f"cannot load {folder}: its images are stretched to a fixed size, and ours keep their shape")
-    if size.get("max_height"):
-        sides = sorted([size["max_height"], size["max_width"]])
-        size = {"shortest_edge": sides[0], "longest_edge": sides[1]}
-    normalisation = {"mean": stored.get("image_mean"), "std": stored.get("image_std")}
-    if not stored.get("do_normalize", True):
-        normalisation = {"mean": [0, 0, 0], "std": [1, 1, 1]}
-    return {"image_size": size.get("shortest_edge"), "max_size": size.get("longest_edge"), **normalisation}
+def _preprocessing(folder: Path) -> JsonObject:
+    fields = processors.read(folder)
+    # The Hub's DETRs were converted from the original, and learnt at its sizes with its rounding.
+    has_original_sizes = (fields.get("image_size"), fields.get("max_size")) == (800, 1333) and "canvas" not in fields
+    return fields | {"size_rounding": "original"} if has_original_sizes else fields
 
 
 def write(model: Detector, folder: Path) -> None:
@@ -164,12 +156,6 @@ def write(model: Detector, folder: Path) -> None:
         "id2label": dict(enumerate(names)),
         "label2id": {name: index for index, name in enumerate(names)},
     }
-    preprocessing = {
-        "image_processor_type": "DetrImageProcessor",
-        "image_mean": config.mean,
-        "image_std": config.std,
-        "size": {"shortest_edge": config.image_size, "longest_edge": config.max_size},
-    }
+    processors.write(config, folder)  # first, since it may refuse
     storage.write_tensors(folder / storage.WEIGHTS, state)
     write_json(folder / storage.CONFIG, theirs)
-    write_json(folder / _PREPROCESSING, preprocessing)

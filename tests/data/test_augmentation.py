@@ -13,11 +13,12 @@ from torchvision.ops import box_convert, masks_to_boxes
 from toy_data import write_coco
 
 from fastdetr import ModelConfig
-from fastdetr.data.augmentation import Augmentation, Plan, apply_to_boxes, apply_to_lines, apply_to_pixels, resized
+from fastdetr.data.augmentation import Augmentation, Plan, apply_to_boxes, apply_to_lines, apply_to_pixels
 from fastdetr.data.batching import bucket_grid
 from fastdetr.data.folder import DataFolder
 from fastdetr.data.layout import Wanted
 from fastdetr.data.loader import Samples, load
+from fastdetr.data.sizing import resized
 from fastdetr.runtime.graphs import MOST_GRAPHS
 
 FULL = Augmentation.named("full", ModelConfig())
@@ -43,7 +44,9 @@ def test_the_resize_is_pillows():
 def test_boxes_and_masks_stay_on_their_object(seed):
     mask, box = torch.zeros(1, 120, 160, dtype=torch.bool), torch.tensor([[30.0, 20, 110, 90]])
     mask[0, 20:90, 30:110] = True
-    plan = Augmentation((200, 240), 400, True, 0.3, 0.3).plan((120, 160), random.Random(seed))
+    plan = Augmentation(ModelConfig(image_size=200, max_size=400), (1, 1.2), True, 0.3, 0.3).plan(
+        (120, 160), random.Random(seed)
+    )
     moved = box_convert(apply_to_boxes(box, plan)[0], "cxcywh", "xyxy") * torch.tensor(plan.size[::-1]).repeat(2)
     for painted in (apply_to_pixels(mask, plan), apply_to_pixels(255 * mask.byte().expand(3, -1, -1), plan)[:1] > 127):
         torch.testing.assert_close(masks_to_boxes(painted) + torch.tensor([0, 0, 1, 1]), moved, atol=1, rtol=0)

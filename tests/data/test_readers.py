@@ -6,11 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
 from toy_data import NAMES, scenes, write_coco, write_voc, write_yolo
 
 from fastdetr.data.folder import DataFolder, check, hold_out
-from fastdetr.data.images import image_size, read_image
 from fastdetr.data.layout import Wanted
 from fastdetr.evaluation.report import Found, score
 
@@ -172,37 +170,6 @@ def test_polygons_and_both_kinds_of_rle_give_the_same_mask(tmp_path):
 
     masks = read(write_coco(tmp_path, val=0, change=change), masks=True).sample(0, masks=True)[1]["masks"]
     assert len(masks) == 3 and (masks.numpy() == expected).all()
-
-
-@pytest.mark.parametrize(
-    ("mode", "suffix"),
-    [("L", "png"), ("P", "png"), ("RGBA", "png"), ("LA", "png"), ("CMYK", "JPG"), ("I;16", "png"), ("I;16", "tif")],
-)
-def test_image_modes(tmp_path, mode, suffix):
-    grey = np.kron([[0, 102], [204, 255]], np.ones((16, 16))).astype(np.uint8)
-    image = Image.fromarray(grey.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(grey).convert(mode)
-    image.save(tmp_path / f"image.{suffix}")
-    np.testing.assert_allclose(read_image(tmp_path / f"image.{suffix}").int(), np.stack([grey] * 3), atol=2)
-
-
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
-@pytest.mark.parametrize("orientation", [3, 6, 8])
-def test_exif_rotation_follows_the_annotated_size(tmp_path, orientation, suffix):
-    path, exif = tmp_path / f"photo.{suffix}", Image.Exif()
-    exif[274] = orientation
-    next(scenes(1, 0))[1].save(path, exif=exif)
-    upright = np.asarray(ImageOps.exif_transpose(Image.open(path)))
-    assert image_size(path) == upright.shape[:2] == ((64, 96) if orientation == 3 else (96, 64))
-    assert np.array_equal(read_image(path, upright.shape[:2]).permute(1, 2, 0), upright)
-    if orientation != 3 and suffix != "tif":
-        assert np.array_equal(read_image(path, (64, 96)).permute(1, 2, 0), Image.open(path))
-
-
-def test_a_truncated_image_is_named(tmp_path):
-    Image.effect_noise((200, 200), 50).save(tmp_path / "cut.jpg")
-    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:3000])
-    with pytest.raises(ValueError, match=r"cut\.jpg cannot be read.*truncated"):
-        read_image(tmp_path / "cut.jpg")
 
 
 @pytest.mark.parametrize(

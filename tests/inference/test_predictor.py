@@ -9,10 +9,12 @@ from toy_data import scenes
 
 import fastdetr
 from fastdetr import Predictor
+from fastdetr.inference.inputs import Inputs
 
 IMAGES = [image for _, image, _ in scenes(5, 0)]
 SMALL = dict(image_size=64, max_size=107)
 MASKS = dict(masks=True, hidden_dim=128, nheads=8)
+HALF_TOLERANCE = 0.01
 
 
 def shapes(results):
@@ -53,9 +55,22 @@ def test_it_owns_its_copy_of_the_weights():
 
 @pytest.mark.parametrize("settings", [{}, MASKS, dict(architecture="letr_fine")], ids=str)
 def test_half_precision_stays_close(settings):
+    def by_query(model, precision):
+        ((_, result),) = Predictor(model, threshold=0, precision=precision).stream(Inputs(IMAGES[0]))
+        columns = torch.cat([result["scores"][:, None], result[model.key] / 96], 1)
+        return columns[result["queries"].argsort()]
+
     model = tiny_model(**SMALL, **settings)
-    exact, half = (Predictor(model, threshold=0, precision=precision)(IMAGES[0])[0] for precision in ("fp32", "bf16"))
-    torch.testing.assert_close(half["scores"], exact["scores"], atol=0.03, rtol=0)
+    exact = by_query(model, "fp32")
+    assert 0 < (by_query(model, "bf16") - exact).abs().max() < HALF_TOLERANCE
+    for _ in range(2):
+        assert (by_query(tiny_model(**SMALL, **settings), "fp32") - exact).abs().max() > 4 * HALF_TOLERANCE
+
+
+def test_a_model_that_sees_padding_gets_none_from_its_batch():
+    model = tiny_model(**SMALL, isolate_padding=False)
+    alone, together = (Predictor(model, threshold=0, precision="fp32", batch_size=size)(IMAGES) for size in (1, 4))
+    torch.testing.assert_close(shapes(together), shapes(alone), atol=1e-2, rtol=0)
 
 
 def test_a_float_image_and_nan_weights_are_explained():
@@ -76,7 +91,7 @@ def test_attention_maps_are_rows_of_the_full_matrices():
     ):
         module.register_forward_hook(lambda _, __, out, name=name: full.update({name: out[1][0].view(-1, 2, 3)}))
     order = Predictor(model, threshold=0, precision="fp32", cuda_graphs=False)
-    ((_, raw),) = order.stream(fastdetr.inference.inputs.Inputs(IMAGES[0]))
+    ((_, raw),) = order.stream(Inputs(IMAGES[0]))
     torch.testing.assert_close(result["decoder_attention"], full["decoder"][raw["queries"].to(DEVICE)].cpu())
     torch.testing.assert_close(result["encoder_attention"], full["encoder"][[5]].cpu())
     assert not result["encoder_attention"].is_inference()

@@ -1,0 +1,92 @@
+import os
+import warnings
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from toy_data import scenes
+
+from fastdetr.data import images
+from fastdetr.data.images import as_pixels, image_size, read_image
+from fastdetr.data.listing import files_under
+from fastdetr.runtime.log import warn_once
+
+RAMP = np.tile(np.arange(256, dtype=np.uint16), (4, 1))
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("L", "png"), ("P", "png"), ("RGBA", "png"), ("LA", "png"), ("CMYK", "JPG"), ("I;16", "png"), ("I;16", "tif")],
+)
+def test_image_modes(tmp_path, mode, suffix):
+    grey = np.kron([[0, 102], [204, 255]], np.ones((16, 16))).astype(np.uint8)
+    image = Image.fromarray(grey.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(grey).convert(mode)
+    image.save(tmp_path / f"image.{suffix}")
+    np.testing.assert_allclose(read_image(tmp_path / f"image.{suffix}").int(), np.stack([grey] * 3), atol=2)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", [3, 6, 8])
+def test_exif_rotation_follows_the_annotated_size(tmp_path, orientation, suffix):
+    path, exif = tmp_path / f"photo.{suffix}", Image.Exif()
+    exif[274] = orientation
+    next(scenes(1, 0))[1].save(path, exif=exif)
+    upright = np.asarray(ImageOps.exif_transpose(Image.open(path)))
+    assert image_size(path) == upright.shape[:2] == ((64, 96) if orientation == 3 else (96, 64))
+    assert np.array_equal(read_image(path, upright.shape[:2]).permute(1, 2, 0), upright)
+    if orientation != 3 and suffix != "tif":
+        assert np.array_equal(read_image(path, (64, 96)).permute(1, 2, 0), Image.open(path))
+
+
+def test_a_truncated_image_is_named(tmp_path):
+    Image.effect_noise((200, 200), 50).save(tmp_path / "cut.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:3000])
+    with pytest.raises(ValueError, match=r"cut\.jpg cannot be read.*truncated"):
+        read_image(tmp_path / "cut.jpg")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("depth", [10, 12, 16])
+def test_sixteen_bit_files_are_scaled_by_the_depth_in_use(tmp_path, caplog, depth, channels, suffix):
+    import cv2  # Pillow cannot write 16-bit colour
+
+    warn_once.cache_clear()
+    expected = np.dstack([RAMP, RAMP // 2, 255 - RAMP] if channels == 3 else [RAMP] * 3)
+    cv2.imwrite(str(tmp_path / f"scan.{suffix}"), expected[..., :channels][..., ::-1] << (depth - 8))
+    for _ in range(2):
+        assert np.array_equal(read_image(tmp_path / f"scan.{suffix}").permute(1, 2, 0), expected)
+    assert caplog.text.count(f"use {depth} bits") == (depth != 16)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_ink_on_a_transparent_background_is_laid_on_white(tmp_path, mode):
+    ink = np.zeros((4, 4, 4), np.uint8)
+    ink[1, 2, 3] = 255
+    Image.fromarray(ink).convert(mode).save(tmp_path / "ink.png")
+    for pixels in (read_image(tmp_path / "ink.png"), as_pixels(Image.open(tmp_path / "ink.png")), as_pixels(ink)):
+        assert np.array_equal(pixels, np.stack([255 - ink[..., 3]] * 3))
+
+
+def test_a_200_megapixel_photo_is_read_and_pillows_limit_is_left_as_it_was(tmp_path, monkeypatch):
+    Image.new("1", (16320, 12240)).save(tmp_path / "photo.png")
+    Image.new("L", (100, 100)).save(tmp_path / "small.tif", compression="tiff_lzw")
+    with warnings.catch_warnings(action="error"):
+        assert image_size(tmp_path / "photo.png") == (12240, 16320)
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)  # decoding past the limit, in little memory
+        assert read_image(tmp_path / "small.tif").shape == (3, 100, 100) and Image.MAX_IMAGE_PIXELS == 1000
+    monkeypatch.setattr(images, "MOST_PIXELS", 9999)
+    with pytest.raises(ValueError, match="100x100, over the limit of 9,999 pixels"):
+        read_image(tmp_path / "small.tif")
+
+
+def test_linked_folders_are_walked_and_a_loop_ends(tmp_path):
+    for name in ("top/a/1.jpg", "top/.hidden/2.jpg", "top/__MACOSX/3.jpg", "store/4.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    (tmp_path / "top/linked").symlink_to(tmp_path / "store")
+    (tmp_path / "top/a/loop").symlink_to(tmp_path / "top")
+    assert [os.path.relpath(path, tmp_path) for path in files_under(tmp_path / "top")] == [
+        "top/a/1.jpg",
+        "top/linked/4.jpg",
+    ]
