@@ -1,12 +1,13 @@
 """Times candidate tilings on this GPU, and writes the winners into kernels/tilings.json under its architecture.
 
-Without a GPU, `--rehearse` runs two candidates of each kernel in Triton's interpreter and writes nothing.
+Each tiling is timed on the large samples that use it, and a winner is kept only if it then passes its op's check.
+Without a GPU, `--rehearse` runs two candidates of each on small samples in Triton's interpreter, and writes nothing.
 """
 
-import functools
 import itertools
 import json
 import re
+import statistics
 import time
 from pathlib import Path
 
@@ -14,99 +15,131 @@ import torch
 import triton
 import tyro
 
-import fastdetr
-from fastdetr import ops
-from fastdetr.bench.inputs import FAMILIES, Inputs
+import fastdetr.ops  # noqa: F401
 from fastdetr.kernels import tiling
+from fastdetr.ops.machinery.checks import compare_with_reference, step_of
+from fastdetr.ops.machinery.samples import Draw
+from fastdetr.ops.registry import OPS
 from fastdetr.runtime.devices import pick_device
 from fastdetr.runtime.files import replacing
 
 DEVICE = pick_device()
+USUAL = "half 32|^match_cost|^set_loss"
 
 
-def attention_calls(name, small):
-    """The shapes of an encoder and a decoder, since one tiling serves both."""
-    kernel, numbers, size = name.split()
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if numbers == "tf32" else "ieee"
-    dtype = torch.float32 if numbers != "half" else torch.float16 if small else torch.bfloat16
-    for batch, queries, keys in (
-        [(1, 9, 20)] if small else [(2, 850, 850), (16, 850, 850), (2, 3400, 3400), (16, 100, 850)]
-    ):
-        q, k, v = (
-            torch.randn(batch, 8, n, int(size), device=DEVICE, dtype=dtype, requires_grad=True)
-            for n in (queries, keys, keys)
-        )
-        padding = torch.arange(keys, device=DEVICE).expand(batch, -1) >= 0.9 * keys
-        forward = functools.partial(ops.attention, q, k, v, key_padding_mask=padding, dropout_p=0.1)
-        yield (
-            forward
-            if kernel == "attention_forward"
-            else lambda f=forward, leaves=(q, k, v): torch.autograd.grad(f().sum(), leaves)
-        )
+class WatchedTable(dict):
+    """An architecture's tilings, which notes the names that the launchers ask for."""
+
+    def __init__(self, entries):
+        super().__init__(entries)
+        self.asked = set()
+
+    def get(self, name):
+        self.asked.add(name)
+        return super().get(name)
 
 
-def loss_calls(name, small):
-    for family, batch in [("detr", 1)] if small else [("detr", 2), ("detr", 32), ("dino", 8)]:
-        logits, boxes, dicts = Inputs().problem(FAMILIES[family], batch, "trained")
-        logits, boxes, targets = (
-            logits.to(DEVICE).requires_grad_(),
-            boxes.to(DEVICE),
-            fastdetr.Targets.from_list(dicts).to(DEVICE),
-        )
-        cost = functools.partial(ops.match_cost, logits, boxes, targets)
-        chosen = ops.linear_assignment(cost(), targets.counts).query_of_target
-        loss = functools.partial(ops.set_loss, logits, boxes, targets, chosen)
-        yield cost if name == "match_cost" else lambda f=loss, leaf=logits: torch.autograd.grad(f().terms.sum(), leaf)
+def step(op, sample):
+    return step_of(op.kernel, sample.make(Draw(DEVICE)), op.gradients if sample.trains else ())
+
+
+def users_of(name, table, large):
+    """The op that has this tiling, and those of its samples that use it."""
+    op = max((op for op in OPS.values() if name.startswith(op.name)), key=lambda op: len(op.name))
+    samples = []
+    for sample in op.samples():
+        if sample.large == large and name in tilings_of(op, sample, table):
+            samples.append(sample)
+    return op, samples
+
+
+def tilings_of(op, sample, table):
+    """Runs the launchers on empty tensors, with the kernels themselves switched off."""
+    table.asked.clear()
+    kernel_type = triton.runtime.KernelInterface
+    launch, architecture = kernel_type.__getitem__, tiling.architecture
+    kernel_type.__getitem__ = lambda kernel, grid: lambda *arguments, **options: None
+    tiling.architecture = lambda device: architecture(DEVICE)
+    try:
+        step_of(op.kernel, sample.make(Draw(torch.device("meta"))), op.gradients if sample.trains else ())()
+    finally:
+        kernel_type.__getitem__, tiling.architecture = launch, architecture
+    return set(table.asked)
 
 
 def candidates(name, default):
-    grid = {"BLOCK_Q": (16, 32, 64), "BLOCK_C": (32, 128), "num_warps": (2, 4, 8)}
+    """The default, then every combination of the settings worth trying."""
     if name.startswith("attention"):
         own, inner = ("BLOCK_K", "BLOCK_Q") if "grad_keys" in name else ("BLOCK_Q", "BLOCK_K")
         grid = {own: (64, 128), inner: (32, 64, 128), "num_warps": (4, 8), "num_stages": (2, 3)}
-    return [default, *(default | dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))]
+    else:
+        first_block = next(setting for setting in default if setting.startswith("BLOCK"))
+        size = default[first_block]
+        grid = {first_block: (max(size // 2, 1), size, 2 * size), "num_warps": (2, 4, 8)}
+    others = [default | dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    return [default, *(other for other in others if other != default)]
 
 
 def milliseconds(call):
+    call()
     if DEVICE.type == "cuda":
-        call()
         return triton.testing.do_bench_cudagraph(call, rep=5)
     started = time.perf_counter()
     call()
     return 1e3 * (time.perf_counter() - started)
 
 
+def ranked(name, table, tilings, steps):
+    """(time, tiling) for each that compiles, fastest first. In a geometric mean every shape counts alike."""
+    results = []
+    for candidate in tilings:
+        table[name] = candidate
+        try:
+            results.append((statistics.geometric_mean(milliseconds(call) for call in steps), table[name]))
+        except Exception as error:  # too large for the card, or refused by the compiler
+            print(f"{name}: {table[name]} does not run: {str(error)[-100:]}")
+    return sorted(results, key=lambda result: result[0])
+
+
+def is_right(name, op, samples):
+    try:
+        for sample in samples:
+            compare_with_reference(op.kernel, op.reference, sample, op.gradients, DEVICE)
+    except Exception as error:
+        print(f"{name}: REJECTED, {error}")
+        return False
+    return bool(samples)
+
+
 def write(path):
     def table(entries):
-        return (
-            "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()) + "\n}"
-        )
+        lines = [f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()]
+        return "{\n" + ",\n".join(lines) + "\n}"
 
+    tables = [f'"{name}": {table(entries)}' for name, entries in tiling.tables().items()]
     with replacing(path) as temporary:
-        temporary.write_text(
-            "{" + ",\n".join(f'"{name}": {table(entries)}' for name, entries in tiling.tables().items()) + "}\n"
-        )
+        temporary.write_text("{" + ",\n".join(tables) + "}\n")
 
 
-def main(only: str = "half 32|match_cost|set_loss", rehearse: bool = False) -> None:
+def main(only: str = USUAL, rehearse: bool = False) -> None:
     """`only` is a regular expression for the tilings' names; the default is DETR's."""
     if DEVICE.type != "cuda" and not rehearse:
         raise SystemExit("tuning needs a GPU")
-    table = tiling.tables().setdefault(tiling.architecture(DEVICE), {})
-    for name, default in [entry for entry in tiling.tables()["default"].items() if re.search(only, entry[0])]:
-        with fastdetr.backend("fused"):
-            calls, results = list((attention_calls if name.startswith("attention") else loss_calls)(name, rehearse)), []
-            for candidate in candidates(name, default)[: 2 if rehearse else None]:
-                table[name] = candidate
-                try:
-                    # A product, so that every shape counts alike.
-                    results.append(
-                        (torch.tensor([milliseconds(call) for call in calls]).log().mean().exp().item(), table[name])
-                    )
-                except triton.OutOfResources:
-                    continue
-        best, table[name] = min(results, key=lambda result: result[0])
-        print(f"{name}: {results[0][0]:.4f} ms to {best:.4f} ms with {table[name]}", flush=True)
+    defaults = dict(tiling.tables()["default"])
+    architecture = tiling.architecture(DEVICE)
+    table = tiling.tables()[architecture] = WatchedTable(tiling.tables().get(architecture, {}))
+    for name in [name for name in defaults if re.search(only, name)]:
+        op, small = users_of(name, table, large=False)
+        small = [sample for sample in small if not op.declines(sample.make(Draw(DEVICE)))]
+        timed = small[:1] if rehearse else users_of(name, table, large=True)[1]
+        tilings = candidates(name, defaults[name])[: 2 if rehearse else None]
+        for fastest, candidate in ranked(name, table, tilings, [step(op, sample) for sample in timed]):
+            table[name] = candidate
+            if is_right(name, op, small):
+                print(f"{name}: {fastest:.4f} ms with {table[name]}", flush=True)
+                break
+        else:
+            raise SystemExit(f"no tiling of {name} passed its check")
         if not rehearse:
             write(Path(tiling.__file__).with_name("tilings.json").resolve())
 

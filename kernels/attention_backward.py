@@ -28,7 +28,8 @@ def attention_grad_queries(
     heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     GradOut: tl.tensor, grad_out_strides: tl.tuple, Lse: tl.tensor, Delta: tl.tensor,
     Out: tl.tensor, out_strides: tl.tuple, GradQ: tl.tensor, grad_q_strides: tl.tuple, splits: tl.tensor,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_Q queries over one split of the keys. GradQ is [splits * B, H, Lq, D].
 
@@ -41,9 +42,11 @@ def attention_grad_queries(
     lse = tl.load(Lse + flat_head * padded(queries) + query)
     bounds = key_range(key_mask, pair_mask, image, keys, lse != float("inf"), split, splits, BLOCK_K)
 
-    q = load_rows(head_of(Q, q_strides, image, head), first_query, queries, BLOCK_Q, SIZE, WIDTH)
-    out = load_rows(head_of(Out, out_strides, image, head), first_query, queries, BLOCK_Q, SIZE, WIDTH)
-    grad_out = load_rows(head_of(GradOut, grad_out_strides, image, head), first_query, queries, BLOCK_Q, SIZE, WIDTH)
+    q = load_rows(head_of(Q, q_strides, image, head), first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
+    out = load_rows(head_of(Out, out_strides, image, head), first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
+    grad_out = load_rows(
+        head_of(GradOut, grad_out_strides, image, head), first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D
+    )
     # The dropout scale is applied once at the end, not to every pair.
     delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1) / tl.maximum(keep_scale, 1.0)
     tl.store(Delta + flat_head * padded(queries) + query, delta, split == 0)
@@ -54,12 +57,12 @@ def attention_grad_queries(
         dropout_keys += flat_head * (padded(queries) + padded(keys))
         query_keys = tl.load(dropout_keys + query)
 
-    grad_q = tl.zeros([BLOCK_Q, WIDTH], tl.float32)
+    grad_q = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     for masked in tl.static_range(pair_mask is not None, 2):
         for first in range(bounds[masked], bounds[masked + 1], BLOCK_K):
             key = tl.multiple_of(first, BLOCK_K) + tl.arange(0, BLOCK_K)
-            k = load_rows(k_rows, first, keys, BLOCK_K, SIZE, WIDTH)
-            v = load_rows(v_rows, first, keys, BLOCK_K, SIZE, WIDTH)
+            k = load_rows(k_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+            v = load_rows(v_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
             exponents = tl.dot(q, tl.trans(k), input_precision=PRECISION) * (scale * LOG2_E) - lse[:, None]
             if masked:
                 visible = is_real(key_mask, image, key, keys)[None, :]
@@ -77,7 +80,7 @@ def attention_grad_queries(
 
     images = tl.num_programs(0) // blocks // heads
     grad_q_rows = head_of(GradQ, grad_q_strides, split * images + image, head)
-    store_rows(grad_q_rows, first_query, queries, grad_q * (scale * keep_scale), SIZE)
+    store_rows(grad_q_rows, first_query, queries, grad_q * (scale * keep_scale), HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=[name for name in SIZES if name != "splits"])
@@ -89,7 +92,8 @@ def attention_grad_keys(
     heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     GradOut: tl.tensor, grad_out_strides: tl.tuple, Lse: tl.tensor, Delta: tl.tensor,
     GradK: tl.tensor, grad_k_strides: tl.tuple, GradV: tl.tensor, grad_v_strides: tl.tuple,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_K keys and values over all queries. Its tiles are [key, query]."""
     block, flat_head, image, head = locate(tl.cdiv(keys, BLOCK_K), heads)
@@ -98,8 +102,8 @@ def attention_grad_keys(
     live = is_real(key_mask, image, key, keys)
     stop = tl.where(tl.max(live.to(tl.int32)) > 0, extent(query_mask, image, queries)[1], 0)
 
-    k = load_rows(head_of(K, k_strides, image, head), first_key, keys, BLOCK_K, SIZE, WIDTH)
-    v = load_rows(head_of(V, v_strides, image, head), first_key, keys, BLOCK_K, SIZE, WIDTH)
+    k = load_rows(head_of(K, k_strides, image, head), first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+    v = load_rows(head_of(V, v_strides, image, head), first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
     q_rows, grad_out_rows = head_of(Q, q_strides, image, head), head_of(GradOut, grad_out_strides, image, head)
     Lse += flat_head * padded(queries)
     Delta += flat_head * padded(queries)
@@ -109,12 +113,12 @@ def attention_grad_keys(
         dropout_keys += flat_head * (padded(queries) + padded(keys))
         key_keys = tl.load(dropout_keys + padded(queries) + key)
 
-    grad_k = tl.zeros([BLOCK_K, WIDTH], tl.float32)
-    grad_v = tl.zeros([BLOCK_K, WIDTH], tl.float32)
+    grad_k = tl.zeros([BLOCK_K, BLOCK_D], tl.float32)
+    grad_v = tl.zeros([BLOCK_K, BLOCK_D], tl.float32)
     for first in range(0, stop, BLOCK_Q):
         query = tl.multiple_of(first, BLOCK_Q) + tl.arange(0, BLOCK_Q)
-        q = load_rows(q_rows, first, queries, BLOCK_Q, SIZE, WIDTH)
-        grad_out = load_rows(grad_out_rows, first, queries, BLOCK_Q, SIZE, WIDTH)
+        q = load_rows(q_rows, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
+        grad_out = load_rows(grad_out_rows, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
         exponents = tl.dot(k, tl.trans(q), input_precision=PRECISION) * (scale * LOG2_E) - tl.load(Lse + query)[None, :]
         if pair_mask is not None:
             visible = allowed_pairs(pair_mask, mask_query, query[None, :], key[:, None], queries, keys)
@@ -133,5 +137,5 @@ def attention_grad_keys(
     # A padding key only ever spoils its own row, so the loop need not mask it.
     grad_k = tl.where(live[:, None], grad_k * (scale * keep_scale), 0.0)
     grad_v = tl.where(live[:, None], grad_v * keep_scale, 0.0)
-    store_rows(head_of(GradK, grad_k_strides, image, head), first_key, keys, grad_k, SIZE)
-    store_rows(head_of(GradV, grad_v_strides, image, head), first_key, keys, grad_v, SIZE)
+    store_rows(head_of(GradK, grad_k_strides, image, head), first_key, keys, grad_k, HEAD_DIM)
+    store_rows(head_of(GradV, grad_v_strides, image, head), first_key, keys, grad_v, HEAD_DIM)

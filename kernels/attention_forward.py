@@ -26,7 +26,8 @@ def attention_forward(
     dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor,
     heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor, splits: tl.tensor,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_Q queries of one head over one split of its keys.
 
@@ -40,7 +41,7 @@ def attention_forward(
     live = is_real(query_mask, image, query, queries)
     bounds = key_range(key_mask, pair_mask, image, keys, live, split, splits, BLOCK_K)
 
-    q = load_rows(head_of(Q, q_strides, image, head), block * BLOCK_Q, queries, BLOCK_Q, SIZE, WIDTH)
+    q = load_rows(head_of(Q, q_strides, image, head), block * BLOCK_Q, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
     k_rows, v_rows = head_of(K, k_strides, image, head), head_of(V, v_strides, image, head)
     if pair_mask is not None:
         pair_mask += image * mask_image + head * mask_head
@@ -51,11 +52,11 @@ def attention_forward(
     scale *= LOG2_E
     highest = tl.full([BLOCK_Q], -float("inf"), tl.float32)
     total = tl.zeros([BLOCK_Q], tl.float32)
-    weighted = tl.zeros([BLOCK_Q, WIDTH], tl.float32)
+    weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     for masked in tl.static_range(pair_mask is not None, 2):
         for first in range(bounds[masked], bounds[masked + 1], BLOCK_K):
             key = tl.multiple_of(first, BLOCK_K) + tl.arange(0, BLOCK_K)
-            k = load_rows(k_rows, first, keys, BLOCK_K, SIZE, WIDTH)
+            k = load_rows(k_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
             scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
             if masked:
                 visible = is_real(key_mask, image, key, keys)[None, :]
@@ -73,14 +74,14 @@ def attention_forward(
             if dropout_keys is not None:
                 key_keys = tl.load(dropout_keys + padded(queries) + key)
                 weights = drop(weights, keep_mask(query_keys, key_keys, threshold), keep_scale)
-            v = load_rows(v_rows, first, keys, BLOCK_K, SIZE, WIDTH)
+            v = load_rows(v_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
             weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision=PRECISION)
 
     live = live & (total != 0)
     total = tl.where(live, total, 1.0)
     out = tl.where(live[:, None], weighted * (keep_scale / total)[:, None], 0.0)
     out_rows = head_of(Out, out_strides, split * (flat_heads // heads) + image, head)
-    store_rows(out_rows, block * BLOCK_Q, queries, out, SIZE)
+    store_rows(out_rows, block * BLOCK_Q, queries, out, HEAD_DIM)
     lse = tl.where(live, highest + tl.log2(total), float("inf"))
     tl.store(Lse + (split * flat_heads + flat_head) * padded(queries) + query, lse)
 
@@ -94,8 +95,8 @@ def _load_part_lse(pointers: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["heads", "queries", "splits"])
 def attention_merge(
     Parts: tl.tensor, part_strides: tl.tuple, PartLse: tl.tensor, Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor,
-    heads: tl.tensor, queries: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr,
+    heads: tl.tensor, queries: tl.tensor, splits: tl.tensor, HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds up the splits of BLOCK_Q queries in a fixed order: by their softmax share, or plainly without PartLse."""
     blocks = padded(queries) // BLOCK_Q
@@ -109,10 +110,10 @@ def attention_merge(
         shift = tl.where(highest == -float("inf"), 0.0, highest)
 
     total = tl.zeros([BLOCK_Q], tl.float32)
-    out = tl.zeros([BLOCK_Q, WIDTH], tl.float32)
+    out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     for split in range(splits):
         part_rows = head_of(Parts, part_strides, split * (flat_heads // heads) + image, head)
-        part = load_rows(part_rows, block * BLOCK_Q, queries, BLOCK_Q, SIZE, WIDTH)
+        part = load_rows(part_rows, block * BLOCK_Q, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
         if PartLse is not None:
             share = tl.exp2(_load_part_lse(PartLse + split * flat_heads * padded(queries) + position) - shift)
             total += share
@@ -122,4 +123,4 @@ def attention_merge(
     if PartLse is not None:
         out /= tl.where(total == 0, 1.0, total)[:, None]
         tl.store(Lse + position, tl.where(total == 0, float("inf"), highest + tl.log2(total)))
-    store_rows(head_of(Out, out_strides, image, head), block * BLOCK_Q, queries, out, SIZE)
+    store_rows(head_of(Out, out_strides, image, head), block * BLOCK_Q, queries, out, HEAD_DIM)

@@ -29,27 +29,39 @@ def head_of(tensor: tl.tensor, strides: tl.tuple, image: tl.tensor, head: tl.ten
 
 @triton.jit
 def _tile(
-    matrix: tl.tuple, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    matrix: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> tl.tuple:
-    rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    rows, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK_D)
     pointers = matrix[0] + tl.cast(first, tl.int64) * matrix[1] + (rows[:, None] * matrix[1] + columns[None, :])
     inside = (first + rows < length)[:, None]
-    if SIZE != WIDTH:
-        inside = inside & (columns < SIZE)[None, :]
+    if HEAD_DIM != BLOCK_D:
+        inside = inside & (columns < HEAD_DIM)[None, :]
     return pointers, inside
 
 
 @triton.jit
 def load_rows(
-    matrix: tl.tuple, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    matrix: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    pointers, inside = _tile(matrix, first, length, ROWS, SIZE, WIDTH)
+    pointers, inside = _tile(matrix, first, length, ROWS, HEAD_DIM, BLOCK_D)
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def store_rows(matrix: tl.tuple, first: tl.tensor, length: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> None:
-    pointers, inside = _tile(matrix, first, length, values.shape[0], SIZE, values.shape[1])
+def store_rows(
+    matrix: tl.tuple, first: tl.tensor, length: tl.tensor, values: tl.tensor, HEAD_DIM: tl.constexpr
+) -> None:
+    pointers, inside = _tile(matrix, first, length, values.shape[0], HEAD_DIM, values.shape[1])
     tl.store(pointers, values, inside)
 
 
@@ -103,4 +115,4 @@ def allowed_pairs(
     pair_mask: tl.tensor, stride: tl.tensor, query: tl.tensor, key: tl.tensor, queries: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
     """`query` and `key` are broadcastable index tiles."""
-    return tl.load(pair_mask + query * stride + key, (query < queries) & (key < keys), 1) == 0
+    return tl.load(pair_mask + query.to(tl.int64) * stride + key, (query < queries) & (key < keys), 1) == 0

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-EMPTY_AREA = tl.constexpr(1e-18)  # as in fastdetr/structures/boxes.py
+EMPTY_AREA = tl.constexpr(1e-18)  # as in fastdetr/reference/box_iou.py
 
 
 @triton.jit

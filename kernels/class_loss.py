@@ -35,36 +35,50 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_loss(surprise: tl.tensor, gamma: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """`surprise` is -log p of the right class, and the derivative is by it."""
-    loss, slope = surprise, tl.full(surprise.shape, 1.0, tl.float32)
+def softmax_loss(negative_log_likelihood: tl.tensor, gamma: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+    """The derivative is by the negative log-likelihood of the right class."""
+    loss = negative_log_likelihood
+    slope = tl.full(loss.shape, 1.0, tl.float32)
     if KIND == "softmax_focal":
-        p = tl.exp(-surprise)
+        p = tl.exp(-negative_log_likelihood)
         focus = power(1 - p, gamma)
-        loss, slope = focus * surprise, focus + gamma * power(1 - p, gamma - 1) * p * surprise
+        loss = focus * negative_log_likelihood
+        slope = focus + gamma * power(1 - p, gamma - 1) * p * negative_log_likelihood
     return loss, slope
 
 
 @triton.jit
 def sigmoid_loss(
-    logits: tl.tensor, is_label: tl.tensor, iou: tl.tensor, alpha: tl.tensor, gamma: tl.tensor, KIND: tl.constexpr
+    logits: tl.tensor, is_label: tl.tensor, quality: tl.tensor, alpha: tl.tensor, gamma: tl.tensor, KIND: tl.constexpr
 ) -> tl.tuple:
+    """As in fastdetr/reference/class_loss.py: a weight times the cross-entropy towards a target."""
     tail = tl.exp(-tl.abs(logits))
-    log_tail, larger = tl.log(1 + tail), 1 / (1 + tail)
-    if KIND == "focal":
-        # The positive class's loss is the negative one's, mirrored.
-        logits = tl.where(is_label, -logits, logits)
-    softplus = tl.maximum(logits, 0.0) + log_tail
+    log_tail = tl.log(1 + tail)
+    larger = 1 / (1 + tail)
+    p = tl.where(logits >= 0, larger, tail * larger)
+    not_p = tl.where(logits >= 0, tail * larger, larger)
     log_p = tl.minimum(logits, 0.0) - log_tail
-    p, not_p = tl.where(logits >= 0, larger, tail * larger), tl.where(logits >= 0, tail * larger, larger)
-    focus = tl.exp(gamma * log_p)
-    loss, slope = focus * softplus, focus * (p + gamma * not_p * softplus)
+    log_not_p = -tl.maximum(logits, 0.0) - log_tail
+
+    target = quality
+    if KIND == "mal":
+        target = power(quality, gamma)
+    if KIND == "iou_bce":
+        target = tl.maximum(tl.exp(alpha * log_p) * power(quality, 1 - alpha), 0.01)
+    target = tl.where(is_label, target, 0.0)
+    cross_entropy = -target * log_p - (1 - target) * log_not_p
+
+    # The weight's slope, as a share of the weight. Varifocal and MAL hold their weights constant.
+    growth = 0.0
     if KIND == "focal":
-        loss, slope = loss * tl.where(is_label, alpha, 1 - alpha), slope * tl.where(is_label, -alpha, 1 - alpha)
+        error = tl.maximum(p * (1 - target) + not_p * target, 1e-37)
+        weight = (alpha * target + (1 - alpha) * (1 - target)) * power(error, gamma)
+        growth = gamma * (1 - 2 * target) * p * not_p / error
+    elif KIND == "iou_bce":
+        weight = tl.where(is_label, 1.0, tl.exp(gamma * log_p))
+        growth = tl.where(is_label, 0.0, gamma * not_p)
     elif KIND == "varifocal":
-        loss = tl.where(is_label, iou * (softplus - iou * logits), alpha * loss)
-        slope = tl.where(is_label, iou * (p - iou), alpha * focus * p)
+        weight = tl.where(is_label, quality, alpha * tl.exp(gamma * log_p))
     else:
-        goal = tl.maximum(tl.exp(alpha * log_p) * power(iou, 1 - alpha), 0.01)
-        loss, slope = tl.where(is_label, softplus - goal * logits, loss), tl.where(is_label, p - goal, slope)
-    return loss, slope
+        weight = tl.where(is_label, 1.0, alpha * tl.exp(gamma * log_p))
+    return weight * cross_entropy, weight * (p * (1 - target) - not_p * target + growth * cross_entropy)

@@ -2,6 +2,14 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from fastdetr.reference.dropout import keep_scale, keep_threshold
+
+
+def dropout_arguments(keys: Tensor | None, dropout_p: float) -> tuple[Tensor | None, int, float]:
+    """The `dropout_keys`, `threshold` and `keep_scale` that each kernel with dropout takes."""
+    return keys, keep_threshold(dropout_p), keep_scale(dropout_p)
 
 
 @triton.jit

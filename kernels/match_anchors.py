@@ -1,11 +1,13 @@
 """Anchor-to-target assignment by IoU, without the anchors x targets matrix."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastdetr.reference.match_anchors import Inputs
+
 from .boxes import load_coords
+from .launching import ceil_div, contiguous
 
 _ANCHORS = 512
 
@@ -17,10 +19,11 @@ def match_anchors_kernel(
 ) -> None:  # fmt: skip
     """One program takes BLOCK anchors over one image's targets. Without Matches it only raises each
     target's best IoU, which the second launch compares with. The arithmetic is torchvision's to the bit."""
-    image = tl.program_id(1).to(tl.int64)
-    anchor = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    blocks = tl.cdiv(anchors, BLOCK)
+    image = (tl.program_id(0) // blocks).to(tl.int64)
+    anchor = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = anchor < anchors
-    a = load_coords(Anchors + anchor * 4, inside)
+    a = load_coords(Anchors + anchor.to(tl.int64) * 4, inside)
     anchor_area = (a[2] - a[0]) * (a[3] - a[1])
     best, best_target = tl.full([BLOCK], -1.0, tl.float32), tl.zeros([BLOCK], tl.int32)
     best_of_a_target = tl.zeros([BLOCK], tl.int1)
@@ -43,13 +46,19 @@ def match_anchors_kernel(
         tl.store(Matches + image * anchors + anchor, match, inside)
 
 
-def match_anchors(anchors: Tensor, boxes: Tensor, counts: Tensor, low: float, high: float, low_quality: bool) -> Tensor:
-    matches = counts.new_empty(len(counts), len(anchors))
-    best_of_target = boxes.new_zeros(boxes.shape[:2]) if low_quality else None
-    inputs = anchors.contiguous(), boxes.contiguous(), counts.contiguous(), best_of_target
-    with torch.cuda.device_of(matches):
-        for output in (None, matches) if low_quality else (matches,):
-            match_anchors_kernel[-(-len(anchors) // _ANCHORS), len(counts)](
-                *inputs, output, len(anchors), boxes.shape[1], low, high, BLOCK=_ANCHORS, enable_fp_fusion=False
-            )
-    return matches
+def forward(inputs: Inputs, matches: Tensor) -> None:
+    """Fills each anchor's match."""
+    images, anchors = matches.shape
+    capacity = inputs.boxes.shape[1]
+    tensors = contiguous(inputs.anchors, inputs.boxes, inputs.counts)
+    best_of_target = inputs.boxes.new_zeros(images, capacity) if inputs.low_quality else None
+
+    def launch(out: Tensor | None) -> None:
+        match_anchors_kernel[(images * ceil_div(anchors, _ANCHORS),)](
+            *tensors, best_of_target, out, anchors, capacity, inputs.low, inputs.high,
+            BLOCK=_ANCHORS, enable_fp_fusion=False,
+        )  # fmt: skip
+
+    if inputs.low_quality:
+        launch(None)
+    launch(matches)

@@ -1,12 +1,14 @@
 """The matching cost of all layers and images in one launch."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastdetr.reference.match_cost import Inputs
+
 from .boxes import iou_and_giou, l1_distance, load_coords
 from .class_loss import power, softmax_terms
+from .launching import ceil_div, contiguous
 from .tiling import tiling
 
 
@@ -56,26 +58,14 @@ def match_cost_kernel(
         tl.store(Cost + padding * queries, 0.0, (padding < capacity) & inside[None, :])
 
 
-def match_cost(
-    logits: Tensor,
-    coords: Tensor,
-    labels: Tensor,
-    target_coords: Tensor,
-    counts: Tensor,
-    focal: bool,
-    cost_class: float,
-    cost_l1: float,
-    cost_giou: float,
-    alpha: float,
-    gamma: float,
-) -> Tensor:
-    layers, images, queries, classes = logits.shape
-    cost = logits.new_empty(layers, *labels.shape, queries, dtype=torch.float32)
-    options = tiling("match_cost", logits.device)
-    inputs = [tensor.contiguous() for tensor in (logits, coords, labels, target_coords, counts)]
-    with torch.cuda.device_of(cost):
-        match_cost_kernel[(layers * images * -(-queries // options["BLOCK_Q"]),)](
-            *inputs, cost, images, queries, classes, labels.shape[1], cost_class, cost_l1, cost_giou, alpha, gamma,
-            FOCAL=focal, GIOU=cost_giou != 0, **options,
-        )  # fmt: skip
-    return cost
+def forward(inputs: Inputs, cost: Tensor) -> None:
+    """Fills the costs [L, B, T, Q]."""
+    layers, images, queries, classes = inputs.logits.shape
+    capacity = inputs.labels.shape[1]
+    options = tiling("match_cost", cost.device)
+    tensors = contiguous(inputs.logits, inputs.coords, inputs.labels, inputs.target_coords, inputs.counts)
+    match_cost_kernel[(layers * images * ceil_div(queries, options["BLOCK_Q"]),)](
+        *tensors, cost, images, queries, classes, capacity,
+        inputs.cost_class, inputs.cost_l1, inputs.cost_giou, inputs.alpha, inputs.gamma,
+        FOCAL=inputs.focal, GIOU=inputs.cost_giou != 0, **options,
+    )  # fmt: skip

@@ -52,17 +52,17 @@ def _report(fault: tl.tensor, capacity: tl.tensor) -> None:
     tl.device_print("fastdetr: criterion.check() has the details of object", fault // 4 % (capacity + 1))
 
 
-@triton.jit(do_not_specialize=["images", "groups", "parts", "capacity", "object_classes"])
+@triton.jit(do_not_specialize=["images", "parts", "capacity", "object_classes"])
 def set_loss_finish(
     Sums: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor, NumBoxes: tl.tensor,
     Terms: tl.tensor, Metrics: tl.tensor, Scales: tl.tensor,
-    images: tl.tensor, groups: tl.tensor, parts: tl.tensor, capacity: tl.tensor,
+    images: tl.tensor, parts: tl.tensor, capacity: tl.tensor,
     object_classes: tl.tensor, SOFTMAX: tl.constexpr, BOXES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per layer. Sums is [L, B, parts, SUMS]; the results are [3, L], [2, L] and [2, L]."""
     layer, layers = tl.program_id(0), tl.num_programs(0)
     sums = tl.zeros([_IMAGES, SUMS], tl.float32)
-    targets, miscount = tl.zeros([_IMAGES], tl.float32), tl.zeros([_IMAGES], tl.float32)
+    miscount = tl.zeros([_IMAGES], tl.float32)
     fault = tl.full([], _VALID, tl.int32)
     for first_image in range(0, images, _IMAGES):
         image = first_image + tl.arange(0, _IMAGES)
@@ -73,14 +73,13 @@ def set_loss_finish(
             of_image += tl.sum(tl.load(pointers, (image < images)[:, None, None] & (part < parts), 0.0), 1)
         count = tl.load(Counts + image, image < images, 0)
         sums += of_image
-        targets += count.to(tl.float32)
         miscount += tl.abs(_pick(of_image, OBJECTS) - count.to(tl.float32))
         fault = tl.minimum(fault, _first_fault(Labels, TargetCoords, image, count, capacity, object_classes, BOXES))
     if (fault != _VALID) & (layer == 0):
         _report(fault, capacity)
 
     one = tl.where((fault == _VALID) & (tl.sum(_pick(sums, FAULTS)) == 0), 1.0, float("nan"))
-    box_scale = one / (tl.maximum(tl.sum(targets) * groups, 1.0) if NumBoxes is None else tl.load(NumBoxes))
+    box_scale = one / tl.load(NumBoxes)
     class_scale = box_scale
     if SOFTMAX:
         weight = tl.sum(_pick(sums, WEIGHT))

@@ -18,7 +18,8 @@ def _matched_queries(
     images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, capacity: tl.tensor, object_classes: tl.tensor,
     BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """This program's problem and rows, and each row's label (-1 for none) and true coordinates.
+    """This program's problem and rows; and each row's label (-1 for none), true coordinates, place among the
+    pairs, and whether the pairs name it twice or name a query that does not exist.
 
     Searching the image's few targets for these queries is cheaper than a launch that scatters them.
     """
@@ -29,15 +30,40 @@ def _matched_queries(
     inside = query < group_size
     count = tl.minimum(tl.load(Counts + image), capacity).to(tl.int32)
     target_of_query = tl.full([BLOCK_Q], -1, tl.int32)
+    mentions = tl.zeros([BLOCK_Q], tl.int32)
     for first in range(0, count, BLOCK_T):
         target = first + tl.arange(0, BLOCK_T)[None, :]
         chosen = tl.load(QueryOfTarget + problem * capacity + target, target < count, -1)
-        target_of_query = tl.maximum(target_of_query, tl.max(tl.where(chosen == query[:, None], target, -1), 1))
+        is_chosen = chosen == query[:, None]
+        target_of_query = tl.maximum(target_of_query, tl.max(tl.where(is_chosen, target, -1), 1))
+        mentions += tl.sum(tl.where(chosen >= group_size, 2, is_chosen.to(tl.int32)), 1)
     matched = inside & (target_of_query >= 0)
     index = image * capacity + target_of_query
     label = tl.minimum(tl.maximum(tl.load(Labels + index, matched, 0), 0), object_classes - 1).to(tl.int32)
     truth = load_coords(TargetCoords + index * 4, matched)
-    return problem, problem * group_size + query, inside, tl.where(matched, label, -1), truth
+    row = problem * group_size + query
+    return problem, row, inside, tl.where(matched, label, -1), truth, problem * capacity + target_of_query, mentions > 1
+
+
+@triton.jit
+def _quality(
+    ClassTargets: tl.tensor, pair: tl.tensor, matched: tl.tensor, iou: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """What a sigmoid loss's target is made from, as a column."""
+    quality = iou
+    if ClassTargets is not None:
+        quality = tl.load(ClassTargets + pair, matched, 0.0)
+    elif KIND == "focal":
+        quality = tl.full(iou.shape, 1.0, tl.float32)
+    return quality[:, None]
+
+
+@triton.jit
+def _pair_weight(PairWeights: tl.tensor, pair: tl.tensor, matched: tl.tensor) -> tl.tensor:
+    weight = tl.full(matched.shape, 1.0, tl.float32)
+    if PairWeights is not None:
+        weight = tl.load(PairWeights + pair, matched, 0.0)
+    return weight
 
 
 @triton.jit
@@ -53,7 +79,7 @@ def _put(sums: tl.tensor, INDEX: tl.constexpr, values: tl.tensor, counted: tl.te
 @triton.jit(do_not_specialize=_SIZES)
 def set_loss_forward(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
-    QueryOfTarget: tl.tensor, ClassWeight: tl.tensor,
+    QueryOfTarget: tl.tensor, ClassWeight: tl.tensor, PairWeights: tl.tensor, ClassTargets: tl.tensor,
     images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor,
     capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
     Status: tl.tensor, Sums: tl.tensor,
@@ -61,30 +87,24 @@ def set_loss_forward(
 ) -> None:  # fmt: skip
     """Writes one row of Sums per program. ClassWeight is given for the softmax losses alone."""
     object_classes = classes - (ClassWeight is not None)
-    problem, row, inside, label, truth = _matched_queries(
-        Labels,
-        TargetCoords,
-        Counts,
-        QueryOfTarget,
-        images,
-        groups,
-        group_size,
-        capacity,
-        object_classes,
-        BLOCK_Q,
-        BLOCK_T,
-    )
-    matched, ones = label >= 0, tl.full([BLOCK_Q], 1.0, tl.float32)
+    problem, row, inside, label, truth, pair, has_bad_pair = _matched_queries(
+        Labels, TargetCoords, Counts, QueryOfTarget, images, groups, group_size, capacity, object_classes,
+        BLOCK_Q, BLOCK_T,
+    )  # fmt: skip
+    matched = label >= 0
+    ones = tl.full([BLOCK_Q], 1.0, tl.float32)
+    pair_weight = _pair_weight(PairWeights, pair, matched)
     source = load_coords(Coords + row * 4, inside)
     distance = l1_distance(source, truth)
-    sums = _put(tl.zeros([BLOCK_Q, SUMS], tl.float32), L1, distance, matched)
+    sums = _put(tl.zeros([BLOCK_Q, SUMS], tl.float32), L1, pair_weight * distance, matched)
     iou = ones
     if GIOU:
         iou, giou = iou_and_giou(source, truth)
-        sums = _put(sums, GIOU_LOSS, 1 - giou, matched)
+        sums = _put(sums, GIOU_LOSS, pair_weight * (1 - giou), matched)
 
     rows = Logits + row * classes
-    faults = _is_not_finite(distance).to(tl.float32)
+    quality = _quality(ClassTargets, pair, matched, iou, KIND)
+    faults = (_is_not_finite(distance) | has_bad_pair).to(tl.float32)
     best = tl.full([BLOCK_Q], -float("inf"), tl.float32)
     loss = tl.zeros([BLOCK_Q], tl.float32)
     for first in range(0, classes, BLOCK_C):
@@ -92,7 +112,7 @@ def set_loss_forward(
         faults += tl.sum(_is_not_finite(logits).to(tl.float32), 1)
         best = tl.maximum(best, tl.max(tl.where(column < object_classes, logits, -float("inf")), 1))
         if ClassWeight is None:
-            losses = sigmoid_loss(logits, column == label[:, None], iou[:, None], alpha, gamma, KIND)[0]
+            losses = sigmoid_loss(logits, column == label[:, None], quality, alpha, gamma, KIND)[0]
             loss += tl.sum(tl.where(exists, losses, 0.0), 1)
 
     own_class = tl.where(matched, label, classes - 1)
@@ -119,21 +139,23 @@ def set_loss_forward(
 @triton.jit(do_not_specialize=[*_SIZES, "layers"])
 def set_loss_backward(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
-    QueryOfTarget: tl.tensor, ClassWeight: tl.tensor,
+    QueryOfTarget: tl.tensor, ClassWeight: tl.tensor, PairWeights: tl.tensor, ClassTargets: tl.tensor,
     images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor,
     capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
     GradTerms: tl.tensor, Scales: tl.tensor, GradLogits: tl.tensor, GradCoords: tl.tensor, layers: tl.tensor,
     KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scales [2, L] holds the class and box normalisers' reciprocals. They are NaN for a faulty layer."""
-    problem, row, inside, label, truth = _matched_queries(
+    problem, row, inside, label, truth, pair, _has_bad_pair = _matched_queries(
         Labels, TargetCoords, Counts, QueryOfTarget, images, groups, group_size, capacity,
         classes - (ClassWeight is not None), BLOCK_Q, BLOCK_T,
     )  # fmt: skip
     layer = problem // groups // images
     matched = label >= 0
     source = load_coords(Coords + row * 4, inside)
-    by_l1, by_giou = tl.load(GradTerms + layers + layer), tl.load(GradTerms + 2 * layers + layer)
+    pair_weight = _pair_weight(PairWeights, pair, matched)
+    by_l1 = tl.load(GradTerms + layers + layer) * pair_weight
+    by_giou = tl.load(GradTerms + 2 * layers + layer) * pair_weight
     iou = tl.full([BLOCK_Q], 1.0, tl.float32)
     if GIOU:
         iou, giou_slopes = iou_and_giou(source, truth)[0], giou_gradient(source, truth)
@@ -144,17 +166,18 @@ def set_loss_backward(
         tl.store(GradCoords + row * 4 + axis, tl.where(matched, slope, 0.0) * tl.load(Scales + layers + layer), inside)
 
     rows = Logits + row * classes
+    quality = _quality(ClassTargets, pair, matched, iou, KIND)
     factor = tl.full([BLOCK_Q], 1.0, tl.float32) * tl.load(GradTerms + layer) * tl.load(Scales + layer)
     if ClassWeight is not None:
         label = tl.where(matched, label, classes - 1)
         highest, total = softmax_terms(rows, inside, classes, BLOCK_C)
-        surprise = highest - tl.load(rows + label, inside, 0.0).to(tl.float32) + tl.log(total)
-        factor *= tl.load(ClassWeight + label) * softmax_loss(surprise, gamma, KIND)[1]
+        negative_log_likelihood = highest - tl.load(rows + label, inside, 0.0).to(tl.float32) + tl.log(total)
+        factor *= tl.load(ClassWeight + label) * softmax_loss(negative_log_likelihood, gamma, KIND)[1]
     for first in range(0, classes, BLOCK_C):
         logits, column, exists = load_logits(rows, inside, first, classes, BLOCK_C)
         is_label = column == label[:, None]
         if ClassWeight is None:
-            slopes = sigmoid_loss(logits, is_label, iou[:, None], alpha, gamma, KIND)[1]
+            slopes = sigmoid_loss(logits, is_label, quality, alpha, gamma, KIND)[1]
         else:
             slopes = tl.exp(logits - highest[:, None]) * (1 / total)[:, None] - is_label.to(tl.float32)
         tl.store(GradLogits + row[:, None] * classes + column, slopes * factor[:, None], exists)

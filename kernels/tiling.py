@@ -9,23 +9,29 @@ from pathlib import Path
 
 import torch
 
-_INTERPRETER_MULTIPROCESSORS = 8
+INTERPRETER_MULTIPROCESSORS = 8
 
 
 @functools.cache
 def tables() -> dict[str, dict[str, dict[str, int]]]:
+    """Every tiling, by architecture and then by name."""
     return json.loads(Path(__file__).with_name("tilings.json").read_text())
 
 
 @functools.cache
 def architecture(device: torch.device) -> str:
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "default"
+    """The name of the device's table, such as "sm_90"."""
+    if device.type != "cuda":
+        return "default"
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"sm_{major}{minor}"
 
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
+    """How many programs it takes to give each part of the device one."""
     if device.type != "cuda":
-        return _INTERPRETER_MULTIPROCESSORS
+        return INTERPRETER_MULTIPROCESSORS
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 

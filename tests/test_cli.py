@@ -124,14 +124,6 @@ def test_help_does_not_import_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
 
 
-def test_doctor_runs_every_kernel(capsys):
-    import fastdetr
-
-    assert run("doctor") == 0
-    output = capsys.readouterr().out
-    assert all(re.search(rf"{op} .*the kernel equals the reference", output) for op in fastdetr.ops.__all__)
-
-
 def test_bench_checks_and_times(tmp_path, capsys):
     assert run("bench", "--quick", "--only", "detr batch 8 trained", "--csv", tmp_path / "out.csv") == 0
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))

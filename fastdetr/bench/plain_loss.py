@@ -9,7 +9,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torchvision.ops import box_convert, generalized_box_iou
 
-from fastdetr.losses.matcher import Indices, Outputs
+from fastdetr.losses.matcher import Outputs
+from fastdetr.structures.results import Indices
 
 
 def _pairwise_giou(first: Tensor, second: Tensor) -> Tensor:

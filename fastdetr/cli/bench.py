@@ -2,7 +2,7 @@ from fastdetr.bench import suite
 from fastdetr.bench.inputs import Inputs
 from fastdetr.bench.measure import device_name, measure, record, versions
 from fastdetr.cli.options import Bench
-from fastdetr.runtime.backends import describe
+from fastdetr.ops.registry import OPS
 from fastdetr.runtime.devices import pick_device
 
 _ROW = "{:<18}{:<32}{:>10}{:>13}{:>8}  {:<19}{}"
@@ -35,7 +35,10 @@ def run(options: Bench) -> int:
         compared = [(f"{b.median_ms:.3f}", f"{b.median_ms / ours.median_ms:.1f}x", b.provider) for b in baseline] or [
             ("", "", "")
         ]
-        ran = " + ".join(dict.fromkeys(describe(op, device)[0] for op in workload.kernels)) or "PyTorch"
+        ran = (
+            " + ".join(dict.fromkeys(OPS[op].describe(OPS[op].usual_choice(device), device) for op in workload.kernels))
+            or "PyTorch"
+        )
         print(_ROW.format(workload.op, workload.name, f"{ours.median_ms:.3f}", *compared[0], ran), flush=True)
         for timing in timings if options.csv else ():
             record(timing, options.csv)  # type: ignore[arg-type]

@@ -1,61 +1,132 @@
-from collections.abc import Callable
-from typing import Any
+"""`fastdetr doctor`: what each op runs on each device, and whether that gives the reference's numbers."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import torch
 
-from fastdetr import ops
-from fastdetr.bench.inputs import random_coords
+import fastdetr.ops  # noqa: F401  (importing the ops registers them)
 from fastdetr.bench.measure import device_name, versions
 from fastdetr.cli.options import Doctor
-from fastdetr.runtime.backends import backend, current_backend, describe, why_no_kernel
-from fastdetr.structures.targets import Targets
+from fastdetr.ops.machinery import first_use
+from fastdetr.ops.machinery.checks import compare_with_reference
+from fastdetr.ops.machinery.samples import Draw, Sample
+from fastdetr.ops.registry import OPS, Op
+from fastdetr.runtime.backends import current_backend
+from fastdetr.runtime.installation import NOT_NVIDIA, OLD_CARD, cpu_instruction_set, why_no_extension
 
 
-def _samples(device: torch.device) -> dict[str, Callable[[], Any]]:
-    x, boxes = torch.randn(1, 2, 40, 32, device=device), random_coords(1, 2, 40).to(device)
-    labels = torch.arange(5, device=device)[None]
-    targets = Targets(labels.repeat(2, 1), random_coords(2, 5).to(device), labels.new_tensor([5, 3]))
-    anchors, corner_targets = boxes[0, 0].cumsum(1), Targets(targets.labels, targets.coords.cumsum(2), targets.counts)
-    return {
-        "attention": lambda: ops.attention(x, x, x),
-        "add_layer_norm": lambda: ops.add_layer_norm(x, x, x[0, 0, 0], x[0, 0, 1]),
-        "bias_relu": lambda: ops.bias_relu(x, x[0, 0, 0]),
-        "match_cost": lambda: ops.match_cost(x, boxes, targets),
-        "linear_assignment": lambda: ops.linear_assignment(x).query_of_target,
-        "set_loss": lambda: ops.set_loss(x, boxes, targets, targets.labels[None]).terms,
-        "match_anchors": lambda: ops.match_anchors(anchors, corner_targets, 0.4, 0.5),
-        "focal_loss": lambda: ops.focal_loss(x[0, :, :5], targets.labels),
-    }
+@dataclass
+class Finding:
+    """What `doctor` found for one form of one op's kernel on one device."""
 
-
-def _verdict(sample: Callable[[], Any], has_kernel: bool) -> str:
-    try:
-        with backend("reference"):
-            expected = sample()
-        if not has_kernel:
-            return "ok"
-        with backend("fused"):
-            torch.testing.assert_close(sample(), expected, rtol=1e-2, atol=1e-2)
-    except Exception as error:  # finding out is this command's purpose
-        return f"FAILED: {' '.join(str(error).split())[:300]}"
-    return "ok, the kernel equals the reference"
+    device: str
+    op: str
+    variant: str
+    runs: str = ""  # what a call runs there, under the current backend
+    reason: str = ""  # why that is not the kernel
+    checked: list[str] = field(default_factory=list)  # the versions that were compared with the reference
+    failure: str | None = None
 
 
 def run(options: Doctor) -> int:
-    print(versions("torchvision", "fastdetr"))
-    print(f"backend {current_backend()}; torch built for CUDA {torch.version.cuda}; {torch.cuda.device_count()} GPUs")
-    failed = False
-    for device in [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]:
-        print(f"\n{device}: {device_name(device)}")
-        for op, sample in _samples(device).items():
-            (code, reason), verdict = describe(op, device), _verdict(sample, why_no_kernel(op, device) is None)
-            failed |= verdict.startswith("FAILED")
-            print(f"  {op:<19}{code:<9}{verdict}{f' ({reason})' if reason else ''}")
-    if why_no_kernel("linear_assignment", torch.device("cpu")) is None:
-        from fastdetr import _native
-
+    """Prints the findings as they come, or as JSON at the end. Returns 1 if anything failed."""
+    devices = [torch.device("cpu"), *[torch.device("cuda", index) for index in range(torch.cuda.device_count())]]
+    report = {
+        "versions": versions("torchvision", "fastdetr"),
+        "cuda": torch.version.cuda,
+        "backend": current_backend(),
+        "extension": why_no_extension() or f"built; {cpu_instruction_set()} on this CPU",
+        "devices": {str(device): device_name(device) for device in devices},
+    }
+    if not options.json:
+        print(f"{report['versions']}\nbackend {report['backend']}; torch built for CUDA {report['cuda']}")
+        print(f"C++ extension: {report['extension']}")
+    findings = []
+    for device in devices:
+        if not options.json:
+            print(f"\n{device}: {device_name(device)}")
+        for finding in _examine(device, options.all):
+            findings.append(finding)
+            if not options.json:
+                print(_line(finding), flush=True)
+    failures = sum(finding.failure is not None for finding in findings)
+    if options.json:
         print(
-            f"\nsolver extension: {_native.cpu_instruction_sets()[0]} on the CPU, "
-            f"{'with' if _native.has_cuda else 'without'} CUDA"
+            json.dumps({"ok": not failures, **report, "findings": [dataclasses.asdict(f) for f in findings]}, indent=1)
         )
-    return int(failed)
+    else:
+        print(f"\n{failures} of {len(findings)} checks FAILED" if failures else f"\nall {len(findings)} checks passed")
+    return int(failures > 0)
+
+
+def _line(finding: Finding) -> str:
+    if finding.failure:
+        verdict = f"FAILED: {finding.failure}"
+    elif finding.checked:
+        verdict = f"ok: {' and '.join(finding.checked)} checked against the reference"
+    else:
+        verdict = "ok"
+    reason = f" ({finding.reason})" if finding.reason and not finding.failure else ""
+    return f"  {finding.op:<22}{finding.variant:<26}{finding.runs:<20}{verdict}{reason}"
+
+
+def _examine(device: torch.device, with_rare: bool) -> Iterator[Finding]:
+    if device.type == "cuda":
+        first_use.forget(device)
+    for op in OPS.values():
+        wanted = [sample for sample in op.small_samples() if with_rare or not sample.rare]
+        for variant in dict.fromkeys(op.variant_of(sample) for sample in wanted):
+            finding = Finding(str(device), op.name, variant)
+            samples = op.small_samples(variant)
+            try:
+                if device.type == "cuda":
+                    _check_on_gpu(op, samples, device, finding)
+                else:
+                    _check_on_cpu(op, samples, device, finding)
+            except Exception as error:  # finding out is this command's purpose
+                finding.failure = first_use.describe_failure(error)
+            if device.type == "cuda" and not op.why_no_kernel(device):
+                first_use.remember(op.name, variant, device, finding.failure)
+            _note_choice(op, samples[0], device, finding)
+            yield finding
+
+
+def _check_on_gpu(op: Op, samples: list[Sample], device: torch.device, finding: Finding) -> None:
+    obstacle = op.why_no_kernel(device)
+    if obstacle in (NOT_NVIDIA, OLD_CARD):  # a stated limit, and no fault of the installation
+        return
+    if obstacle:
+        finding.failure = obstacle
+        return
+    for sample in samples:
+        compare_with_reference(op.kernel, op.reference, sample, op.gradients, device, captured=True)
+    finding.checked += ["the kernel", "its graph"]
+
+
+def _check_on_cpu(op: Op, samples: list[Sample], device: torch.device, finding: Finding) -> None:
+    if op.cpu_is_native and why_no_extension():
+        finding.failure = why_no_extension()
+        return
+    if op.cpu is not None:
+        for sample in samples:
+            compare_with_reference(op.cpu, op.reference, sample, op.gradients, device)
+        finding.checked.append("the CPU version")
+    interprets = op.kernel is not op.cpu and not op.why_no_kernel(device)
+    if interprets and not op.declines(samples[0].make(Draw(device))):
+        for sample in samples:
+            compare_with_reference(op.kernel, op.reference, sample, op.gradients, device)
+        finding.checked.append("the interpreted kernel")
+
+
+def _note_choice(op: Op, sample: Sample, device: torch.device, finding: Finding) -> None:
+    try:
+        choice = op.choose(sample.make(Draw(device)))
+    except RuntimeError as error:  # the fused backend refuses, or a failed kernel has left the device unusable
+        finding.runs = "nothing"
+        finding.reason = str(error)
+        return
+    finding.runs = op.describe(choice, device)
+    finding.reason = choice.reason

@@ -84,4 +84,9 @@ class Bench:
 
 @dataclass(kw_only=True)
 class Doctor:
-    """Show versions and devices, say which code each op runs and why, and run each kernel once."""
+    """Say which code each op runs and why, and check every kernel. It exits non-zero if one fails."""
+
+    json: bool = False
+    """Print the findings as JSON."""
+    all: bool = False
+    """Also check the rarer forms of the kernels, such as attention with large heads."""

@@ -2,12 +2,12 @@
 
 import math
 import weakref
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastdetr.cpu import winograd
+from fastdetr.cpu.onednn import Geometry, fused_convolution
 
 _BYTES_WORTH_KEEPING = 16 << 20
 
@@ -16,10 +16,10 @@ class Workspace:
     """What a model with one owner and fixed weights may keep between calls. Threads may share it; a copy is empty."""
 
     def __init__(self) -> None:
-        self.winograd_filters: dict[Any, Tensor] = {}
+        self.winograd_filters: dict[nn.Conv2d, Tensor] = {}
         self._free: list[Tensor] = []
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return Workspace, ()
 
     def zeros(self, *shape: int) -> Tensor:
@@ -38,15 +38,19 @@ class Workspace:
 
 
 def convolve(
-    conv: Any,
+    conv: nn.Conv2d,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    *,
     shortcut: Tensor | None,
     relu: bool,
     workspace: Workspace | None,
 ) -> Tensor:
-    """With `conv`'s geometry. Given a workspace, it may overwrite the shortcut."""
+    """Returns conv(x) + bias + shortcut, perhaps after a ReLU, with `conv`'s geometry but the given weight.
+
+    Given a workspace, it may overwrite the shortcut.
+    """
     if workspace and shortcut is None:
         if relu and bias is not None and winograd.pays(conv, x):
             if conv not in workspace.winograd_filters:
@@ -55,17 +59,21 @@ def convolve(
         shape = _output_shape(conv, x)
         if 4 * math.prod(shape) >= _BYTES_WORTH_KEEPING:  # oneDNN cannot be told where to write, only where to add
             shortcut = workspace.zeros(*shape).permute(0, 3, 1, 2)
-    arguments = weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups
-    if shortcut is None:
-        return torch.ops.mkldnn._convolution_pointwise(x, *arguments, "relu" if relu else "none", [], "")
-    epilogue: Any = "add", None, "relu" if relu else None, [], ""
-    if workspace:
-        return torch.ops.mkldnn._convolution_pointwise_.binary(shortcut, x, *arguments, *epilogue)
-    return torch.ops.mkldnn._convolution_pointwise.binary(x, shortcut, *arguments, *epilogue)
+    return fused_convolution(
+        x, weight, bias, _geometry(conv), shortcut=shortcut, relu=relu, overwrite_shortcut=workspace is not None
+    )
 
 
-def _output_shape(conv: Any, x: Tensor) -> tuple[int, ...]:
+def _geometry(conv: nn.Conv2d) -> Geometry:
+    assert not isinstance(conv.padding, str)
+    return Geometry(conv.padding, conv.stride, conv.dilation, conv.groups)
+
+
+def _output_shape(conv: nn.Conv2d, x: Tensor) -> tuple[int, ...]:
     """[B, H, W, C]."""
-    geometry = zip(x.shape[2:], conv.padding, conv.dilation, conv.kernel_size, conv.stride, strict=True)
-    sides = [(side + 2 * pad - gap * (taps - 1) - 1) // stride + 1 for side, pad, gap, taps, stride in geometry]
+    padding = _geometry(conv).padding
+    sides = []
+    for axis in (0, 1):
+        reach = conv.dilation[axis] * (conv.kernel_size[axis] - 1) + 1
+        sides.append((x.shape[2 + axis] + 2 * padding[axis] - reach) // conv.stride[axis] + 1)
     return len(x), *sides, conv.out_channels

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fastdetr.runtime.backends import cpu_instruction_set
+from fastdetr.runtime.installation import cpu_instruction_set
 
 _PANEL, _PLACES = 64, 36
 _FEWEST_PIXELS = 256  # below this, reading filters of four times the size can cost more than the products save

@@ -134,7 +134,7 @@ def replace_criterion(module: Any) -> str | None:
     if others := set(module.losses) - {"labels", "boxes", "cardinality"}:
         raise Left(f"its {', '.join(sorted(others))} loss stays its own, on our matcher's pairs")
     class_loss = "cross_entropy" if module.matcher.fused_class_cost == "softmax" else "focal"
-    ours = SetCriterion(module.num_classes, None, {}, 0.1, list(module.losses), class_loss=class_loss)
+    ours = SetCriterion(module.num_classes, HungarianMatcher(), {}, 0.1, list(module.losses), class_loss=class_loss)
     with probing(module, to_cpu=False) as probe, backend("auto"):
         device = next(probe.buffers(), torch.empty(0)).device
         leaves, (first, last), targets = _probe_inputs(

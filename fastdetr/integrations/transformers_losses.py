@@ -8,16 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr import ops
 from fastdetr.integrations.swapping import Left, with_globals
-from fastdetr.losses.criterion import mean_num_boxes, paired_targets
-from fastdetr.losses.matched_loss import matched_loss
-from fastdetr.losses.matcher import HungarianMatcher, Indices, index_pairs, packed
-from fastdetr.losses.stacking import scalars, stacked
+from fastdetr.losses.core import Layer, LossCore, LossNames, mean_num_boxes
+from fastdetr.losses.matcher import HungarianMatcher
+from fastdetr.losses.outputs import denoising_pairs
 from fastdetr.reference.class_loss import ClassLoss
-from fastdetr.runtime.constants import constant
-from fastdetr.structures.results import Assignment
-from fastdetr.structures.targets import Targets
+from fastdetr.structures.targets import counts_of, packed
 
 Layers = dict[str, dict[str, Tensor]]  # by the suffix of their keys
 
@@ -25,7 +21,7 @@ Layers = dict[str, dict[str, Tensor]]  # by the suffix of their keys
 class _Criterion:
     """Mixed into their criterion class, whose attributes and other losses it uses."""
 
-    names = ("loss_ce", "loss_bbox", "loss_giou")
+    names = LossNames()
     matcher: Any
     losses: list[str]
     num_classes: int
@@ -58,49 +54,30 @@ class _Criterion:
     def forward(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
         renamed = [{"labels": target["class_labels"], "boxes": target["boxes"]} for target in targets]
         padded = packed(renamed, outputs["logits"].device, self.num_classes, "boxes")
-        layers, num_boxes = self.layers(outputs), self.num_boxes(padded.counts)
-        losses: dict[str, Tensor] = {}
-        for shape in dict.fromkeys(layer["logits"].shape for layer in layers.values()):
-            alike = {suffix: layer for suffix, layer in layers.items() if layer["logits"].shape == shape}
-            losses |= self.score(alike, targets, padded, num_boxes)
-        if "dn_auxiliary_outputs" in outputs:
-            losses |= self.denoising(outputs, targets, renamed)  # type: ignore[attr-defined]
-        return losses
-
-    def score(
-        self, layers: Layers, targets: Any, padded: Targets, num_boxes: Any, given: tuple[Tensor, Indices] | None = None
-    ) -> dict[str, Tensor]:
-        logits, boxes = (stacked([layer[name] for layer in layers.values()]) for name in ("logits", "pred_boxes"))
-        kind, class_weight = self.class_loss(), getattr(self, "empty_weight", None)
-        if given:
-            chosen = given[0].expand(len(layers), -1, -1)
-            result = ops.set_loss(logits, boxes, padded, chosen, num_boxes=num_boxes, **kind.options())
-        else:
-            matcher = self.our_matcher()
-            result, (chosen, status) = matched_loss(
-                matcher, logits, boxes, padded, "boxes", kind, class_weight, num_boxes
-            )
-        indices = given[1] if given else []
+        sources = self.layers(outputs)
+        layers = [Layer(suffix, source["logits"], source["pred_boxes"]) for suffix, source in sources.items()]
+        denoising = outputs.get("dn_auxiliary_outputs", ())
+        if denoising:
+            pairs = denoising_pairs(outputs["denoising_meta_values"], padded, denoising[0]["logits"].shape[1])
+            for index, source in enumerate(denoising):
+                sources[f"_dn_{index}"] = source
+                layers.append(Layer(f"_dn_{index}", source["logits"], source["pred_boxes"], pairs))
+        num_boxes = self.num_boxes(padded.counts)
+        if num_boxes is None:
+            num_boxes = padded.counts.sum(dtype=torch.float32).clamp(min=1)
+        kind = self.class_loss()
+        core = LossCore(self.our_matcher(), kind, self.empty_weight if kind.is_softmax else None)  # type: ignore[attr-defined]
+        names = self.names._replace(cardinality_error="cardinality_error" if "cardinality" in self.losses else None)
         weights = getattr(self, "weight_dict", None)
-        terms = (
-            result.terms * constant(tuple(weights[name] for name in self.names), logits.device)[:, None]
-            if weights
-            else result.terms
-        )
-        values, cardinalities = scalars(terms), result.cardinality_error.unbind()
         losses: dict[str, Tensor] = {}
-        for place, (suffix, layer) in enumerate(layers.items()):
-            losses |= {name + suffix: values[row * len(layers) + place] for row, name in enumerate(self.names)}
-            if "cardinality" in self.losses:
-                losses["cardinality_error" + suffix] = cardinalities[place]
-            for name in self.their_losses(layer):
-                counts = [len(target["class_labels"]) for target in targets]
-                if not given:
-                    indices = index_pairs(Assignment(chosen[place], status[place]), counts, logits.shape[2])
-                own = self.get_loss(
-                    name, layer, targets, indices, max(1, sum(counts)) if num_boxes is None else num_boxes
-                )
-                losses |= {key + suffix: value * weights[key] if weights else value for key, value in own.items()}
+        for stack in core.score(layers, padded, num_boxes):
+            losses |= stack.named(names, weights)
+            for place, layer in enumerate(stack.layers):
+                groups = 1 if layer.given_pairs is None else layer.given_pairs.shape[1]
+                for name in self.their_losses(sources[layer.suffix]):
+                    indices = stack.index_pairs(place, counts_of(renamed))
+                    own = self.get_loss(name, sources[layer.suffix], targets, indices, num_boxes * groups)
+                    losses |= {key + layer.suffix: own[key] * (weights[key] if weights else 1) for key in own}
         return losses
 
     def their_losses(self, layer: Any) -> Sequence[str]:
@@ -130,7 +107,7 @@ class _LightWeight(_Criterion):
 
 
 class _RealTime(_Criterion):
-    names = ("loss_vfl", "loss_bbox", "loss_giou")
+    names = LossNames(class_loss="loss_vfl")
 
     def our_matcher(self) -> HungarianMatcher:
         theirs = self.matcher
@@ -148,14 +125,6 @@ class _RealTime(_Criterion):
             "": outputs,
             **{f"_aux_{index}": layer for index, layer in enumerate(outputs.get("auxiliary_outputs", ()))},
         }
-
-    def denoising(self: Any, outputs: Any, targets: Any, renamed: Any) -> dict[str, Tensor]:
-        meta = outputs["denoising_meta_values"]
-        indices = self.get_cdn_matched_indices(meta, targets)
-        repeated, queries = paired_targets(renamed, indices, outputs["logits"].device)
-        layers = {f"_dn_{index}": layer for index, layer in enumerate(outputs["dn_auxiliary_outputs"])}
-        num_boxes = max(1, sum(len(target["labels"]) for target in renamed)) * meta["dn_num_group"]
-        return self.score(layers, targets, repeated, num_boxes, (queries, indices))
 
 
 # By their loss function's name: the criterion class that it builds, and our mixin for that.

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from fastdetr import ops
 from fastdetr.integrations.swapping import Left, mix_in, with_globals
-from fastdetr.losses.matcher import index_pairs
 
 
 class _Attentions:
@@ -84,7 +83,7 @@ def replace_attention(module: Any) -> str | None:
 
 def _solve(cost: Tensor) -> tuple[Tensor, Tensor]:
     """As scipy.optimize.linear_sum_assignment."""
-    return index_pairs(ops.linear_assignment(cost[None, None]), cost.shape[1:], len(cost))[0]
+    return ops.index_pairs(ops.linear_assignment(cost[None]), cost[None], cost.shape[1:])[0]
 
 
 class SolvingMatcher:

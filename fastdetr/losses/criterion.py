@@ -1,243 +1,229 @@
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""The set losses of DETR and its successors, under the original's interface."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastdetr.losses.detr_masks import mask_losses
-from fastdetr.losses.matched_loss import matched_loss
-from fastdetr.losses.matcher import (
-    AnyTargets,
-    HungarianMatcher,
-    Indices,
-    Outputs,
-    coords_key,
-    counts_of,
-    index_pairs,
-    packed,
-)
-from fastdetr.losses.stacking import scalars, stacked, weighted_total
+from fastdetr.losses.core import Layer, LossCore, Losses, LossNames, given_index_pairs, mean_num_boxes
+from fastdetr.losses.loss_methods import NAMED_CLASS_LOSSES, LossMethods
+from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_key
+from fastdetr.losses.outputs import check_all_known, find_layers
 from fastdetr.nn.stock import has_hooks
-from fastdetr.ops.set_loss import loss_constants
-from fastdetr.reference import set_loss as reference
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.backends import on_host
-from fastdetr.structures.results import Assignment
-from fastdetr.structures.targets import Targets
+from fastdetr.runtime.constants import constant
+from fastdetr.structures.results import Indices
+from fastdetr.structures.targets import AnyTargets, TargetDicts, Targets, counts_of, packed
 
-Losses = dict[str, Tensor]
-TargetDicts = Sequence[Mapping[str, Any]]
-_METHODS: tuple[str, ...] = ("get_loss", "loss_labels", "loss_boxes", "loss_lines", "loss_cardinality", "loss_masks")
-_METHODS += ("_get_src_permutation_idx", "_get_tgt_permutation_idx")
-# For each entry of `losses`, its keys and their rows among the op's three terms and two metrics.
-_ROWS = {
-    "labels": {"loss_ce": 0, "class_error": 3},
-    "boxes": {"loss_bbox": 1, "loss_giou": 2},
-    "lines": {"loss_line": 1},
-    "cardinality": {"cardinality_error": 4},
-    "masks": {},
-}
+_BUILT_IN_LOSSES = ("labels", "boxes", "lines", "cardinality", "masks", *NAMED_CLASS_LOSSES)
+_METHODS = {name: method for name, method in vars(LossMethods).items() if callable(method)}
+_KEY = re.compile(r"(?P<name>.*?)(?P<source>_aux|_enc|_interm|_dn)?(?P<layer>_\d+)?")
+_Keys = tuple[str, ...]
+_Weights = tuple[tuple[str, float], ...]
 
 
-def _places(losses: tuple[str, ...], layers: int) -> tuple[tuple[str, int], ...]:
-    """Each key, in the original's order, with its place among the op's flattened terms and metrics."""
-    rows = {name: row for loss in losses for name, row in _ROWS[loss].items()}
-    places = [(name, row * layers + layers - 1) for name, row in rows.items()]
-    rows.pop("class_error", None)
-    earlier = [(f"{name}_{layer}", row * layers + layer) for layer in range(layers - 1) for name, row in rows.items()]
-    return (*places, *earlier)
+class SetCriterion(LossMethods):
+    """Matches each layer's predictions to the targets, and returns its losses, unweighted.
 
-
-_kept_places = functools.cache(_places)
-
-
-def mean_num_boxes(counts: Tensor, groups: int = 1) -> Tensor:
-    """The number of targets averaged over ranks, at least 1, without leaving the device."""
-    total = counts.sum(dtype=torch.float32) * groups
-    if _world_size() > 1:
-        dist.all_reduce(total)
-    return (total / _world_size()).clamp(min=1)
-
-
-def _world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-class SetCriterion(nn.Module):
-    """DETR's losses, unweighted, with suffixes _0, _1, ... for the auxiliary outputs.
-
-    All layers are matched and scored at once. With another matcher, or with any loss method
+    All layers are matched and scored at once. With a matcher that overrides `forward`, or with any loss method
     overridden, it goes layer by layer through those instead, as the original does.
-    """
 
-    empty_weight: Tensor
+    Args:
+        num_classes: Without the no-object class.
+        matcher: A HungarianMatcher, or any function from one layer's outputs and the targets to pairs.
+        weight_dict: Each loss's weight in `total`.
+        eos_coef: The weight of the no-object class in the softmax losses.
+        losses: Any of "labels", "boxes", "lines", "cardinality" and "masks". In place of "labels", RT-DETR's "vfl",
+            "mal" or "focal" chooses that class loss, and RT-DETR's keys.
+        class_loss: As in `ops.set_loss`; by default "cross_entropy".
+        alpha: The class loss's weight; by default its paper's.
+        gamma: The class loss's exponent; by default its paper's.
+    """
 
     def __init__(
         self,
         num_classes: int,
-        matcher: Any,
+        matcher: Callable[[Outputs, TargetDicts], Indices],
         weight_dict: dict[str, float],
         eos_coef: float,
         losses: Sequence[str],
         *,
-        class_loss: str = "cross_entropy",
+        class_loss: str | None = None,
         alpha: float | None = None,
-        gamma: float = 2.0,
+        gamma: float | None = None,
     ) -> None:
         super().__init__()
-        self.num_classes, self.matcher, self.weight_dict = num_classes, matcher, weight_dict
-        self.eos_coef, self.losses = eos_coef, losses
-        self.kind = ClassLoss.named(class_loss, alpha, gamma)
+        self.num_classes = num_classes
+        self.matcher = matcher
+        self.weight_dict = weight_dict
+        self.eos_coef = eos_coef
+        self.losses = losses
+        named = {NAMED_CLASS_LOSSES[name] for name in losses if name in NAMED_CLASS_LOSSES}
+        if len(named | {class_loss} - {None}) > 1:
+            raise ValueError(f"losses {list(losses)} and class_loss {class_loss!r} name more than one class loss")
+        self.kind = ClassLoss.named(class_loss or next(iter(named), "cross_entropy"), alpha, gamma)
         self.register_buffer("empty_weight", torch.tensor([1.0] * num_classes + [eos_coef]))
-        self._last_targets: tuple[Targets, bool] | None = None
+        self._last_targets: tuple[Targets, str] | None = None
 
     def forward(self, outputs: Outputs, targets: AnyTargets, num_boxes: Tensor | float | None = None) -> Losses:
-        """Give `num_boxes` to keep its average over ranks out of a CUDA graph."""
-        logits, key = outputs["pred_logits"], coords_key(outputs)
+        """Returns a scalar for each loss and layer, with suffixes such as _0, _enc and _dn_0 for the further layers.
+
+        Args:
+            outputs: `pred_logits` [B, Q, C] and `pred_boxes` or `pred_lines` [B, Q, 4], and any further layers.
+            targets: A Targets, or one dict per image with `labels`, `boxes` or `lines`, and perhaps `masks`.
+            num_boxes: What the sums are divided by; by default the number of targets, averaged over ranks. Give it
+                to keep that average out of a CUDA graph.
+        """
+        logits = outputs["pred_logits"]
         if self.kind.object_classes(logits) != self.num_classes:
-            expected = self.num_classes + self.kind.is_softmax
+            expected = self.num_classes + int(self.kind.is_softmax)
             raise ValueError(
                 f"{self.num_classes} classes need {expected} logits for {self.kind.name}, got {logits.shape[-1]}"
             )
+        key = coords_key(outputs)
         padded = packed(targets, logits.device, self.num_classes, key)
-        self._last_targets = padded, key == "boxes"
-        layers = [*outputs.get("aux_outputs", ()), outputs]
-        all_at_once = self._is_stock() and all([layer["pred_logits"].shape == logits.shape for layer in layers])
-        if num_boxes is None and (_world_size() > 1 or not all_at_once or "masks" in self.losses):
+        self._last_targets = padded, key
+        if num_boxes is None:
             num_boxes = mean_num_boxes(padded.counts, getattr(self.matcher, "groups", 1))
-        if all_at_once:
-            return self._all_layers(layers, targets, padded, num_boxes)
-        if on_host(logits):
-            self.check()
-        return self._layer_by_layer(
-            layers, targets.to_list(key) if isinstance(targets, Targets) else targets, num_boxes
-        )
+        has_rt_detr_keys = any([name in NAMED_CLASS_LOSSES for name in self.losses])
+        layers = find_layers(outputs, padded, aux_prefix="aux_" if has_rt_detr_keys else "")
+
+        if self._is_unmodified():
+            check_all_known([source for _, source in layers])
+            losses = self._all_layers(layers, targets, padded, num_boxes)
+        else:
+            if on_host(logits):
+                self.check()
+            dicts = padded.to_list(key) if isinstance(targets, Targets) else targets
+            losses = self._layer_by_layer(layers, dicts, num_boxes)
+        # Models make no denoising queries for a batch without targets. Every rank still needs the same keys.
+        nothing_to_denoise = "dn_meta" in outputs or padded.labels.shape[1] == 0
+        return losses | self._absent_layers(losses, nothing_to_denoise)
 
     def total(self, losses: Mapping[str, Tensor]) -> Tensor:
-        """The sum of the losses that `weight_dict` names, each times its weight."""
-        names = [name for name in losses if name in self.weight_dict]
-        if not names:
-            raise ValueError(f"weight_dict {list(self.weight_dict)} names none of the losses {list(losses)}")
-        return weighted_total([losses[name] for name in names], [float(self.weight_dict[name]) for name in names])
+        """Returns the sum of the losses that have a weight, each times its weight.
+
+        A loss of the encoder, of denoising queries or of RT-DETR's `_aux` layers that `weight_dict` does not name takes
+        the weight of its name without the suffix. A weight that names no loss is an error.
+        """
+        keys, weights = _weighted_keys(tuple(losses), tuple(self.weight_dict.items()))
+        values = torch.stack([losses[key].squeeze() if losses[key].dim() else losses[key] for key in keys])
+        return values.float().dot(constant(weights, values.device))
 
     def check(self) -> None:
         """Raises ValueError if the last call's targets were invalid. On a GPU that call could only give NaN."""
         if self._last_targets is not None:
-            targets, boxes = self._last_targets
-            targets.check(self.num_classes, boxes=boxes)
+            targets, key = self._last_targets
+            targets.check(self.num_classes, boxes=key == "boxes")
 
-    def _is_stock(self) -> bool:
+    def _is_unmodified(self) -> bool:
         matcher = self.matcher
-        return (
-            isinstance(matcher, HungarianMatcher)
-            and type(matcher).forward is HungarianMatcher.forward
-            and "forward" not in matcher.__dict__
-            and not has_hooks(matcher)
-            and all([getattr(type(self), name) is _STOCK[name] and name not in self.__dict__ for name in _METHODS])
-            and all([name in _ROWS for name in self.losses])
-        )
+        if not isinstance(matcher, HungarianMatcher) or has_hooks(matcher):
+            return False
+        if type(matcher).forward is not HungarianMatcher.forward or "forward" in matcher.__dict__:
+            return False
+        for name in self.losses:
+            if name not in _BUILT_IN_LOSSES or (name in NAMED_CLASS_LOSSES and hasattr(self, f"loss_{name}")):
+                return False
+        return all([getattr(type(self), name) is _METHODS[name] and name not in self.__dict__ for name in _METHODS])
 
-    def _all_layers(self, layers: list[Outputs], targets: AnyTargets, padded: Targets, num_boxes: Any) -> Losses:
-        key = coords_key(layers[-1])
-        logits, coords = [stacked([layer[name] for layer in layers]) for name in ("pred_logits", f"pred_{key}")]
-        result, (query_of_target, status) = matched_loss(
-            self.matcher, logits, coords, padded, key, self.kind, self.empty_weight, num_boxes
-        )
-        values = [*scalars(result.terms), *result.metrics.view(-1).unbind()]
-        places = (_places if torch.compiler.is_compiling() else _kept_places)(tuple(self.losses), len(layers))
-        losses = {name: values[place] for name, place in places}
-        if "masks" in self.losses:
-            indices = index_pairs(Assignment(query_of_target[-1], status[-1]), counts_of(targets), logits.shape[2])
-            losses.update(self.loss_masks(layers[-1], targets, indices, num_boxes))
-        return losses
+    def _names(self) -> LossNames:
+        named = [f"loss_{name}" for name in self.losses if name in NAMED_CLASS_LOSSES]
+        names = LossNames(class_loss=named[0] if named else None, l1=None, giou=None)
+        if "labels" in self.losses:
+            names = names._replace(class_loss="loss_ce", class_error="class_error")
+        if "boxes" in self.losses:
+            names = names._replace(l1="loss_bbox", giou="loss_giou")
+        if "lines" in self.losses:
+            names = names._replace(l1="loss_line")
+        if "cardinality" in self.losses:
+            names = names._replace(cardinality_error="cardinality_error")
+        return names
 
-    def _layer_by_layer(self, layers: list[Outputs], targets: TargetDicts, num_boxes: Any) -> Losses:
-        *earlier, last = layers
+    def _all_layers(
+        self, layers: list[tuple[Layer, Outputs]], targets: AnyTargets, padded: Targets, num_boxes: Tensor | float
+    ) -> Losses:
+        assert isinstance(self.matcher, HungarianMatcher)
+        _, last = layers[0]
+        core = LossCore(self.matcher, self.kind, self.class_weight(padded.counts.device), coords_key(last))
+        stacks = core.score([layer for layer, _ in layers], padded, num_boxes)
         losses: Losses = {}
-        indices = self.matcher({name: value for name, value in last.items() if name != "aux_outputs"}, targets)
-        for loss in self.losses:
-            losses.update(self.get_loss(loss, last, targets, indices, num_boxes))
-        for index, layer in enumerate(earlier):
-            indices = self.matcher(layer, targets)
-            for loss in self.losses:
-                if loss != "masks":
-                    values = self.get_loss(
-                        loss, layer, targets, indices, num_boxes, **({"log": False} if loss == "labels" else {})
-                    )
-                    losses.update({f"{name}_{index}": value for name, value in values.items()})
+        for stack in stacks:
+            losses.update(stack.named(self._names()))
+        if "masks" in self.losses:
+            indices = stacks[0].index_pairs(0, counts_of(targets))
+            losses.update(self.loss_masks(last, targets, indices, num_boxes))  # type: ignore[arg-type]
         return losses
 
-    # The original's methods, for subclasses to override or call.
-
-    def get_loss(
-        self, loss: str, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any, **options: Any
+    def _layer_by_layer(
+        self, layers: list[tuple[Layer, Outputs]], targets: TargetDicts, num_boxes: Tensor | float
     ) -> Losses:
-        if not hasattr(self, f"loss_{loss}"):
-            raise ValueError(f"unknown loss {loss!r}: use one of {', '.join(_ROWS)}, or define loss_{loss}")
-        return getattr(self, f"loss_{loss}")(outputs, targets, indices, num_boxes, **options)
+        losses: Losses = {}
+        for layer, source in layers:
+            own_targets = targets
+            own_num_boxes = torch.as_tensor(num_boxes)
+            if layer.class_agnostic:
+                own_targets = [{**target, "labels": torch.zeros_like(target["labels"])} for target in targets]
+            if layer.given_pairs is None:
+                indices = self.matcher({name: source[name] for name in source if name != "aux_outputs"}, own_targets)
+            else:
+                indices = given_index_pairs(layer, counts_of(targets))
+                own_num_boxes = own_num_boxes * layer.given_pairs.shape[1] / getattr(self.matcher, "groups", 1)
+            for loss in self.losses:
+                if loss == "masks" and layer.suffix:
+                    continue
+                options = {"log": False} if loss == "labels" and layer.suffix else {}
+                values = self.get_loss(loss, source, own_targets, indices, own_num_boxes, **options)
+                losses.update({name + layer.suffix: value for name, value in values.items()})
+        return losses
 
-    def loss_labels(
-        self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any, log: bool = True
-    ) -> Losses:
-        terms, class_error = self._one_layer(outputs, targets, indices, num_boxes)
-        return {"loss_ce": terms[0]} | ({"class_error": class_error} if log else {})
-
-    def loss_boxes(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
-        _, l1, giou = self._one_layer(outputs, targets, indices, num_boxes)[0]
-        return {"loss_bbox": l1, "loss_giou": giou}
-
-    def loss_lines(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
-        return {"loss_line": self._one_layer(outputs, targets, indices, num_boxes)[0][1]}
-
-    def loss_cardinality(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any) -> Losses:
-        logits = outputs["pred_logits"].detach()[None]
-        counts = packed(targets, logits.device, self.num_classes, coords_key(outputs)).counts
-        best = logits[..., : self.num_classes].amax(3, keepdim=True)
-        is_object = best >= logits[..., -1:] if self.kind.is_softmax else best > 0
-        return {"cardinality_error": reference.cardinality_error(is_object, counts)[0]}
-
-    def loss_masks(self, outputs: Outputs, targets: Any, indices: Indices, num_boxes: Any) -> Losses:
-        if isinstance(targets, Targets) or not all(["masks" in target for target in targets]):
-            raise ValueError("the mask losses need targets as a list of dicts, each with 'masks'")
-        focal, dice = mask_losses(outputs, [target["masks"] for target in targets], indices)
-        return {"loss_mask": focal / num_boxes, "loss_dice": dice / num_boxes}
-
-    def _get_src_permutation_idx(self, indices: Indices) -> tuple[Tensor, Tensor]:
-        return _with_images([queries for queries, _ in indices])
-
-    def _get_tgt_permutation_idx(self, indices: Indices) -> tuple[Tensor, Tensor]:
-        return _with_images([matched for _, matched in indices])
-
-    def _one_layer(
-        self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Any
-    ) -> tuple[Sequence[Tensor], Tensor]:
-        """The three terms and the class error. Not by the kernel, since any matcher may name a query twice."""
-        key = coords_key(outputs)
-        logits, coords, boxes = outputs["pred_logits"][None], outputs[f"pred_{key}"][None], key == "boxes"
-        matched, queries = paired_targets(targets, indices, logits.device, key)
-        constants = loss_constants(logits, self.kind, boxes, self.empty_weight, num_boxes)
-        result = reference.set_loss(logits, coords, matched, queries[None, :, None], None, *constants, self.kind, boxes)
-        return scalars(result.terms), result.class_error[0]
+    def _absent_layers(self, losses: Losses, nothing_to_denoise: bool) -> Losses:
+        """Zeros for the weighted layers that a model may rightly leave out. Raises for any other."""
+        zeros = {}
+        for key, name, source in _absent_layer_keys(tuple(losses), tuple(self.weight_dict.items())):
+            if self.training and not (source == "_dn" and nothing_to_denoise):
+                raise ValueError(
+                    f"weight_dict has {key!r}, but the outputs have no such layer; make the model return it, remove "
+                    "the weight, or call criterion.eval() if this is validation"
+                )
+            zeros[key] = torch.zeros_like(losses[name])
+        return zeros
 
 
-_STOCK = {name: getattr(SetCriterion, name) for name in _METHODS}
+def _split(key: str) -> tuple[str, str]:
+    """Returns a loss's name without its suffix, and "_aux", "_enc", "_interm", "_dn" or ""."""
+    parts = _KEY.fullmatch(key)
+    assert parts is not None
+    return parts["name"], parts["source"] or ""
 
 
-def paired_targets(
-    targets: TargetDicts, indices: Indices, device: torch.device, key: str = "boxes"
-) -> tuple[Targets, Tensor]:
-    """One target for each pair, so that a target may be in several, and its query [B, P]."""
-    chosen = [
-        {name: target[name][matched] for name in ("labels", key)}
-        for target, (_, matched) in zip(targets, indices, strict=True)
-    ]
-    padded = Targets.from_list(chosen, key=key).to(device)
-    queries = [torch.as_tensor(queries, device=device) for queries, _ in indices]
-    return padded, nn.utils.rnn.pad_sequence(queries, batch_first=True).long()
+def _is_unscored_mask_layer(key: str, keys: _Keys) -> bool:
+    """The original's weight_dict lists the mask losses for every layer, though only the last has masks."""
+    name, _ = _split(key)
+    return name in ("loss_mask", "loss_dice") and name in keys
 
 
-def _with_images(per_image: list[Tensor]) -> tuple[Tensor, Tensor]:
-    images = [torch.full_like(chosen, image) for image, chosen in enumerate(per_image)]
-    return torch.cat(images), torch.cat(per_image)
+@torch.compiler.assume_constant_result
+def _absent_layer_keys(keys: _Keys, weights: _Weights) -> tuple[tuple[str, str, str], ...]:
+    """The weights of a loss that exists, for a layer that does not: each key, with the parts from `_split`."""
+    absent = [key for key, weight in weights if weight and key not in keys and not _is_unscored_mask_layer(key, keys)]
+    return tuple((key, *_split(key)) for key in absent if _split(key)[0] in keys)
+
+
+@torch.compiler.assume_constant_result
+def _weighted_keys(keys: _Keys, weights: _Weights) -> tuple[_Keys, tuple[float, ...]]:
+    """The keys that count in the total, and their weights."""
+    given = dict(weights)
+    for key, weight in weights:
+        if weight and key not in keys and not _is_unscored_mask_layer(key, keys):
+            raise ValueError(f"weight_dict has {key!r}, but there is no such loss; the losses are {', '.join(keys)}")
+    result = {}
+    for key in keys:
+        name, source = (key, "") if key in given else _split(key)
+        if key in given or (source and name in given):
+            result[key] = float(given[name])
+    if not result:
+        raise ValueError(f"weight_dict {list(given)} names none of the losses {list(keys)}")
+    return tuple(result), tuple(result.values())

@@ -1,35 +1,44 @@
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""The original DETR's mask losses, on masks upsampled to the targets' size."""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fastdetr.losses.matcher import Outputs
 from fastdetr.nn.mask_head import masks_of
-from fastdetr.reference.class_loss import ClassLoss, binary_loss
+from fastdetr.reference.class_loss import focal_loss
+from fastdetr.structures.results import Indices
 
-_FOCAL = ClassLoss.named("focal")
 _PIXELS_PER_STEP = 1 << 22
 
 
-def mask_losses(
-    outputs: Mapping[str, Any], masks: Sequence[Tensor], indices: Sequence[tuple[Tensor, Tensor]]
-) -> Tensor:
-    """The sums of the focal and dice losses over all pairs, each image without its padding."""
+def mask_losses(outputs: Outputs, masks: Sequence[Tensor], indices: Indices) -> Tensor:
+    """Returns [2]: the focal and the dice loss, each summed over all pairs. No image's padding counts.
+
+    Args:
+        outputs: One layer's, with `pred_masks` or `mask_source`.
+        masks: Each image's target masks, [T, H, W].
+        indices: The matcher's pairs.
+    """
     sizes = [(mask.shape[1], mask.shape[2]) for mask in masks]
     sums = []
     for image, (queries, matched) in enumerate(indices):
-        if len(queries):
-            logits, truth = masks_of(outputs, image, queries, sizes), masks[image][matched]
-            step = max(1, _PIXELS_PER_STEP // truth[0].numel())
-            # Full-size maps are most of a step's memory, so only a few exist at a time.
-            parts = zip(logits.split(step), truth.to(logits.device).split(step), strict=True)
-            sums += [
-                checkpoint(_focal_and_dice, *part, use_reentrant=False, preserve_rng_state=False) for part in parts
-            ]
+        if len(queries) == 0:
+            continue
+        logits = masks_of(outputs, image, queries, sizes)
+        truth = masks[image][matched.to(masks[image].device)].to(logits.device)
+        # Full-size maps are most of a step's memory, so only a few exist at a time.
+        step = max(1, _PIXELS_PER_STEP // truth[0].numel())
+        for some_logits, some_truth in zip(logits.split(step), truth.split(step), strict=True):
+            sums.append(
+                checkpoint(_focal_and_dice, some_logits, some_truth, use_reentrant=False, preserve_rng_state=False)
+            )
     if not sums:  # every parameter must still get a gradient
-        return masks_of(outputs, 0, indices[0][0].new_zeros(1), sizes).float().sum().expand(2) * 0
+        any_query = indices[0][0].new_zeros(1)
+        return masks_of(outputs, 0, any_query, sizes).float().sum().expand(2) * 0
     return torch.stack(sums).sum(0)
 
 
@@ -38,4 +47,5 @@ def _focal_and_dice(logits: Tensor, truth: Tensor) -> Tensor:
     truth = truth.flatten(1).float()
     p = logits.sigmoid()
     dice = 1 - (2 * (p * truth).sum(1) + 1) / (p.sum(1) + truth.sum(1) + 1)
-    return torch.stack([binary_loss(logits, truth, _FOCAL).mean(1).sum(), dice.sum()])
+    focal = focal_loss(logits, truth, alpha=0.25, gamma=2.0).mean(1)
+    return torch.stack([focal.sum(), dice.sum()])

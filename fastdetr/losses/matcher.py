@@ -1,62 +1,41 @@
-from collections.abc import Mapping, Sequence
+"""The one-to-one pairing of queries and targets."""
+
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fastdetr import ops
 from fastdetr.ops.linear_assignment import ALGORITHMS
+from fastdetr.ops.machinery.validation import check_choice
 from fastdetr.ops.match_cost import CLASS_COSTS
-from fastdetr.structures.results import Assignment
-from fastdetr.structures.targets import Targets
+from fastdetr.structures.results import Assignment, Indices
+from fastdetr.structures.targets import AnyTargets, Targets, counts_of, packed
 
+# A model's result: `pred_logits`, `pred_boxes` or `pred_lines`, and whatever else its family adds.
 Outputs = Mapping[str, Any]
-AnyTargets = Targets | Sequence[Mapping[str, Any]]
-Indices = list[tuple[Tensor, Tensor]]
 
 
 def coords_key(outputs: Outputs) -> str:
+    """Returns "lines" or "boxes": the key of the targets' coords, and after `pred_` that of the predictions'."""
     return "lines" if "pred_lines" in outputs else "boxes"
 
 
-def packed(targets: AnyTargets, device: torch.device, num_classes: int, key: str) -> Targets:
-    """On `device`. Targets that start on the host are checked there, where an error can be raised."""
-    if not isinstance(targets, Targets):
-        targets = Targets.from_list(targets, key=key)
-    if targets.counts.device == device:
-        return targets
-    on_host = targets.counts.is_cpu
-    if on_host and not torch.compiler.is_compiling():
-        targets.check(num_classes, boxes=key == "boxes")
-    return targets.to(device, non_blocking=on_host)
-
-
-def counts_of(targets: AnyTargets) -> list[int]:
-    return targets.counts.tolist() if isinstance(targets, Targets) else [len(target["labels"]) for target in targets]
-
-
-def index_pairs(assignment: Assignment, counts: Sequence[int], queries: int) -> Indices:
-    """One layer's [B, G, T] as (queries, targets) per image, sorted by query. A failed problem pairs
-    the first queries with the first targets, so that the pairs are in range and as many as usual."""
-    query_of_target, status = assignment
-    _, groups, capacity = query_of_target.shape
-    group_size, device = queries // groups, query_of_target.device
-    in_order = torch.arange(capacity, device=device)
-    query_of_target = torch.where(status[..., None] == 0, query_of_target, in_order)
-    first_query = torch.arange(groups, device=device)[:, None] * group_size
-    unmatched = (query_of_target < 0) | (query_of_target >= group_size)
-    keys = (query_of_target + first_query).masked_fill(unmatched, queries)
-    if groups > 1:  # only real targets of a failed group may count, or they would crowd out the next group's
-        limits = torch.cat([in_order.new_full((1,), count) for count in counts])
-        keys = keys.masked_fill(in_order >= limits[:, None, None], queries)
-    sorted_queries, order = keys.flatten(1).sort(1)
-    sorted_targets = order % max(capacity, 1)
-    lengths = [groups * min(count, group_size) for count in counts]
-    return [(sorted_queries[image, :length], sorted_targets[image, :length]) for image, length in enumerate(lengths)]
-
-
 class HungarianMatcher(nn.Module):
-    """The cheapest one-to-one pairing of queries and targets, within each of `groups` equal groups of queries."""
+    """Finds the cheapest one-to-one pairing of queries and targets.
+
+    To change the cost, override `cost`. The criterion then still matches all layers at once.
+
+    Args:
+        cost_class: The weight of the class cost.
+        cost_bbox: The weight of the L1 distance.
+        cost_giou: The weight of minus the GIoU. Line segments have none.
+        class_cost: "softmax" or "focal".
+        groups: The queries form this many equal groups, each of which is matched to all the targets.
+        algorithm: "hungarian" or "auction".
+        alpha: The focal cost's weight of the positive.
+        gamma: The focal cost's exponent.
+    """
 
     def __init__(
         self,
@@ -73,21 +52,22 @@ class HungarianMatcher(nn.Module):
         super().__init__()
         if cost_class == cost_bbox == cost_giou == 0:
             raise ValueError("at least one of the matcher's cost weights must not be zero")
-        if class_cost not in CLASS_COSTS or algorithm not in ALGORITHMS or groups < 1:
-            allowed = f"class_cost in {CLASS_COSTS}, algorithm in {ALGORITHMS} and groups >= 1"
-            raise ValueError(f"the matcher needs {allowed}, got {class_cost!r}, {algorithm!r} and {groups}")
-        self.cost_class, self.cost_bbox, self.cost_giou = cost_class, cost_bbox, cost_giou
-        self.class_cost, self.groups, self.algorithm, self.alpha, self.gamma = (
-            class_cost,
-            groups,
-            algorithm,
-            alpha,
-            gamma,
-        )
+        check_choice("class_cost", class_cost, CLASS_COSTS)
+        check_choice("algorithm", algorithm, ALGORITHMS)
+        if groups < 1:
+            raise ValueError(f"groups must be at least 1, got {groups}")
+        self.cost_class = cost_class
+        self.cost_bbox = cost_bbox
+        self.cost_giou = cost_giou
+        self.class_cost = class_cost
+        self.groups = groups
+        self.algorithm = algorithm
+        self.alpha = alpha
+        self.gamma = gamma
 
-    def assign(self, logits: Tensor, coords: Tensor, targets: Targets, key: str = "boxes") -> Assignment:
-        """[..., B, G, T] for any number of layers at once, in two launches."""
-        cost = ops.match_cost(
+    def cost(self, logits: Tensor, coords: Tensor, targets: Targets, key: str = "boxes") -> Tensor:
+        """Returns the costs [..., B, Q, T] of logits [..., B, Q, C] and coords [..., B, Q, 4] of the kind `key`."""
+        return ops.match_cost(
             logits,
             coords,
             targets,
@@ -98,18 +78,26 @@ class HungarianMatcher(nn.Module):
             alpha=self.alpha,
             gamma=self.gamma,
         )
+
+    def solve(self, cost: Tensor, targets: Targets) -> Assignment:
+        """Returns the assignment [..., B, G, T] for costs [..., B, Q, T]."""
         return ops.linear_assignment(self.by_group(cost), targets.counts[:, None], algorithm=self.algorithm)
 
     def by_group(self, cost: Tensor) -> Tensor:
-        """[..., Q, T] as [..., G, Q / G, T]."""
-        *outer, queries, capacity = cost.shape
+        """Views costs [..., Q, T] as [..., G, Q / G, T]."""
+        queries = cost.shape[-2]
         if queries % self.groups:
             raise ValueError(f"{queries} queries do not divide into {self.groups} groups")
-        return cost.view(*outer, self.groups, queries // self.groups, capacity)
+        return cost.unflatten(-2, (self.groups, queries // self.groups))
 
     def forward(self, outputs: Outputs, targets: AnyTargets) -> Indices:
-        """The pairs' lengths come from the host, so `Targets` on a GPU cost a synchronisation; dicts do not."""
-        logits, key = outputs["pred_logits"], coords_key(outputs)
-        num_classes = logits.shape[-1] - (self.class_cost == "softmax")
-        assignment = self.assign(logits, outputs[f"pred_{key}"], packed(targets, logits.device, num_classes, key), key)
-        return index_pairs(assignment, counts_of(targets), logits.shape[1])
+        """Matches one layer's outputs, and returns each image's (queries, targets), sorted by query.
+
+        The pairs' lengths come from the host, so `Targets` on a GPU cost a wait for the device; dicts do not.
+        """
+        logits = outputs["pred_logits"]
+        key = coords_key(outputs)
+        object_classes = logits.shape[-1] - int(self.class_cost == "softmax")
+        padded = packed(targets, logits.device, object_classes, key)
+        cost = self.cost(logits, outputs[f"pred_{key}"], padded, key)
+        return ops.index_pairs(self.solve(cost, padded), self.by_group(cost), counts_of(targets))

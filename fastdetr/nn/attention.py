@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdetr import ops
-from fastdetr.nn.linear import linear
+from fastdetr.cpu.linear import linear
 from fastdetr.nn.stock import has_hooks
 from fastdetr.reference.attention import attention_weights, hidden_pairs
 

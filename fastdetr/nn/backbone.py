@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdetr.config import ModelConfig
+from fastdetr.cpu.onednn import prefers_onednn
 from fastdetr.nn.positions import LearnedPositions, SinePositions
 from fastdetr.nn.resnet import ResNet
 from fastdetr.nn.stock import has_hooks
-from fastdetr.runtime.backends import prefers_onednn
 from fastdetr.structures.nested import NestedTensor, enclosing_sizes, outside
 
 _PIXELS_AN_EXTRA_PASS_COSTS = 50_000

@@ -13,8 +13,9 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from fastdetr import ops
 from fastdetr.cpu.convolution import Workspace, convolve
+from fastdetr.cpu.onednn import has_fused_convolution, prefers_onednn
 from fastdetr.nn.stock import has_hooks, is_stock
-from fastdetr.runtime.backends import prefers_onednn, use_kernel
+from fastdetr.runtime.backends import current_backend
 
 
 class Unit(NamedTuple):
@@ -72,7 +73,8 @@ def conv_norm_relu(
 ) -> Tensor:
     """relu(norm(conv(x)) + shortcut), zero where `keep` [B, H, W] is False."""
     residual, pending_bias = shortcut or (None, None)
-    if unit.conv in foldings and not use_kernel("bias_relu", x.device):
+    # On a CPU the convolution adds the bias itself. On a GPU that would be a pass of its own.
+    if unit.conv in foldings and x.is_cpu and current_backend() != "fused":
         folded = foldings[unit.conv]
         out = _convolve(unit.conv, x, folded, _sum(folded.bias, pending_bias), residual, relu=True)
         return out if keep is None else out * keep[:, None]
@@ -93,11 +95,11 @@ def _convolve(
     weight, _, workspace = folded
     inputs = (x, weight, bias, residual)
     needs_grad = torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in inputs])
-    if needs_grad or not prefers_onednn(x) or isinstance(conv.padding, str):
+    if needs_grad or not prefers_onednn(x) or isinstance(conv.padding, str) or not has_fused_convolution():
         out = F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
         out = out if residual is None else out.add_(residual)
         return out.relu_() if relu else out
-    return convolve(conv, x, weight, bias, residual, relu, workspace)
+    return convolve(conv, x, weight, bias, shortcut=residual, relu=relu, workspace=workspace)
 
 
 def residual_block(

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from fastdetr.cpu.linear import linear
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -21,6 +23,13 @@ def is_stock(module: nn.Module, kind: type) -> bool:
 
 def dropout_rate(module: nn.Dropout) -> float:
     return module.p if module.training else 0.0
+
+
+def apply_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
+    """Calls a linear layer, by the faster route if it is unmodified."""
+    if is_stock(module, nn.Linear):
+        return linear(inputs, module.weight, module.bias)
+    return module(inputs)
 
 
 class Checkpointable:

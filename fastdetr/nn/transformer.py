@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from fastdetr.config import ModelConfig
+from fastdetr.cpu.linear import linear
 from fastdetr.nn.attention import MultiheadAttention
-from fastdetr.nn.linear import linear
 from fastdetr.nn.stock import Checkpointable, has_hooks, is_stock
 from fastdetr.nn.transformer_layers import DecoderLayer, EncoderLayer, Memory, Projected
 

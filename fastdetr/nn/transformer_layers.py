@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from fastdetr import ops
 from fastdetr.config import ModelConfig
+from fastdetr.cpu.linear import linear
 from fastdetr.nn.attention import MultiheadAttention
-from fastdetr.nn.linear import apply_linear, linear
-from fastdetr.nn.stock import dropout_rate, is_stock
+from fastdetr.nn.stock import apply_linear, dropout_rate, is_stock
 
 
 class Memory(NamedTuple):

@@ -1,9 +1,11 @@
-"""The public ops. Each validates its inputs, then runs its kernel or its reference."""
+"""The public ops. Each checks its arguments, and then runs its kernel, its CPU version or its reference."""
 
 from fastdetr.ops.add_layer_norm import add_layer_norm
 from fastdetr.ops.attention import attention
 from fastdetr.ops.bias_relu import bias_relu
+from fastdetr.ops.box_iou import box_iou
 from fastdetr.ops.focal_loss import focal_loss
+from fastdetr.ops.index_pairs import index_pairs
 from fastdetr.ops.linear_assignment import linear_assignment
 from fastdetr.ops.match_anchors import match_anchors
 from fastdetr.ops.match_cost import match_cost
@@ -13,7 +15,9 @@ __all__ = [
     "add_layer_norm",
     "attention",
     "bias_relu",
+    "box_iou",
     "focal_loss",
+    "index_pairs",
     "linear_assignment",
     "match_anchors",
     "match_cost",

@@ -1,12 +1,24 @@
-from typing import Any
+"""A bias, a residual sum, a ReLU and dropout as one op."""
+
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fastdetr.ops._library import check_dropout, define, differentiate, unsupported_dtype
+from fastdetr.ops.machinery.library import differentiable, launched_by
+from fastdetr.ops.machinery.samples import Draw, Sample
+from fastdetr.ops.machinery.validation import (
+    KERNEL_DTYPES,
+    check_dropout,
+    check_same_device,
+    check_shape,
+    unsupported_dtype,
+)
+from fastdetr.ops.registry import Op
 from fastdetr.reference import bias_relu as reference
-from fastdetr.reference.dropout import draw_matrix_keys, keep_scale, kernel_arguments
-from fastdetr.runtime.backends import use_kernel
+from fastdetr.reference.bias_relu import Inputs
+from fastdetr.reference.dropout import count_matrix_keys, draw_matrix_keys
 
 
 def bias_relu(
@@ -17,48 +29,72 @@ def bias_relu(
     kept_rows: Tensor | None = None,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """dropout(relu(values + bias + residual)) for [..., N], and zero where boolean `kept_rows` [...] is False.
+    """Computes dropout(relu(values + bias + residual)).
 
-    Only the result is kept for the backward pass: it is zero exactly where no gradient flows.
+    The kernel keeps only the result for the backward pass, since that is zero exactly where no gradient flows.
+
+    Args:
+        values: [..., N].
+        bias: [N].
+        residual: [..., N].
+        kept_rows: Boolean [...]. The result is zero where it is False.
+        dropout_p: The share of the result to drop.
+
+    Returns:
+        [..., N] in the dtype of `values`.
     """
-    expected = {"bias": values.shape[-1:], "residual": values.shape, "kept_rows": values.shape[:-1]}
-    for (name, shape), given in zip(expected.items(), (bias, residual, kept_rows), strict=True):
-        if given is not None and given.shape != shape:
-            raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(given.shape)}")
+    check_shape("bias", bias, values.shape[-1:])
+    check_shape("residual", residual, values.shape)
+    check_shape("kept_rows", kept_rows, values.shape[:-1])
+    if kept_rows is not None and kept_rows.dtype != torch.bool:
+        raise ValueError(f"kept_rows must be boolean, got {kept_rows.dtype}")
+    check_same_device(values=values, bias=bias, residual=residual, kept_rows=kept_rows)
     check_dropout(dropout_p)
-    run = _op if use_kernel("bias_relu", values.device, unsupported_dtype(values)) else reference.bias_relu
-    return run(values, bias, residual, kept_rows, draw_matrix_keys(values, dropout_p), float(dropout_p))
+    return OP(Inputs(values, bias, residual, kept_rows, draw_matrix_keys(values, dropout_p), float(dropout_p)))
 
 
-def _run(
-    values: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    kept_rows: Tensor | None,
-    dropout_keys: Tensor | None,
-    dropout_p: float,
-) -> Tensor:
-    from fastdetr.kernels import bias_relu as kernel
-
-    return kernel.bias_relu(values, bias, residual, kept_rows, kernel_arguments(dropout_keys, dropout_p))
+def _declines(inputs: Inputs) -> str | None:
+    return unsupported_dtype(inputs.values, inputs.bias, inputs.residual)
 
 
-def _fake(values: Tensor, *_: Any) -> Tensor:
-    return values.new_empty(values.shape)
+@launched_by("bias_relu", "fastdetr.kernels.bias_relu.forward")
+def _forward(inputs: Inputs) -> Tensor:
+    return inputs.values.new_empty(inputs.values.shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output)
-    ctx.dropout_p = inputs[5]
+@launched_by("bias_relu_backward", "fastdetr.kernels.bias_relu.backward")
+def _backward(out: Tensor, grad_out: Tensor, dropout_p: float, bias_needs_grad: bool) -> tuple[Tensor, Tensor]:
+    grad_bias = out.new_empty(out.shape[-1] if bias_needs_grad else 0, dtype=torch.float32)
+    return out.new_empty(out.shape), grad_bias
 
 
-def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    grad = torch.ops.aten.threshold_backward(grad_out, ctx.saved_tensors[0], 0)
-    if ctx.dropout_p:
-        grad = grad * keep_scale(ctx.dropout_p)
-    grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-    return grad, grad_bias, grad if ctx.needs_input_grad[2] else None, None, None, None
+def _after_convolution(draw: Draw, *, dtype: torch.dtype, rows: int, columns: int) -> Inputs:
+    values = draw.normal(draw.length(rows), columns, dtype=dtype)
+    residual = draw.normal(*values.shape, dtype=dtype)
+    return Inputs(values, draw.normal(columns), residual, draw.mask(len(values), share=0.8), None, 0.0)
 
 
-_op = define("bias_relu", _run, _fake)
-differentiate(_op, _gradients, _remember)
+def _in_feed_forward(draw: Draw, *, dtype: torch.dtype, rows: int, columns: int) -> Inputs:
+    values = draw.normal(draw.length(rows), columns, dtype=dtype)
+    return Inputs(values, None, None, None, draw.dropout_keys(count_matrix_keys(values)), 0.1)
+
+
+def _samples() -> Iterator[Sample]:
+    for dtype in KERNEL_DTYPES:
+        yield Sample(
+            "bias, residual and kept rows", partial(_after_convolution, dtype=dtype, rows=70, columns=80), dtype
+        )
+        yield Sample("dropout", partial(_in_feed_forward, dtype=dtype, rows=40, columns=128), dtype)
+    half = torch.bfloat16
+    yield Sample("ResNet block", partial(_after_convolution, dtype=half, rows=26800, columns=512), half, large=True)
+    yield Sample("feed-forward", partial(_in_feed_forward, dtype=half, rows=1700, columns=2048), half, large=True)
+
+
+OP: Op[Inputs, Tensor] = Op(
+    name="bias_relu",
+    reference=reference.bias_relu,
+    kernel=differentiable(_forward, _backward, outputs=["out"], gradients=[("values", "residual"), "bias"]),
+    samples=_samples,
+    gradients=("values", "bias", "residual"),
+    declines=_declines,
+)

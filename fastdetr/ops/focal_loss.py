@@ -1,54 +1,83 @@
-from typing import Any
+"""RetinaNet's classification loss, without its one-hot targets."""
+
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fastdetr.ops._library import as_layers, define, differentiate, unsupported_dtype
+from fastdetr.cpu import focal_loss as cpu
+from fastdetr.ops.machinery.library import differentiable, launched_by
+from fastdetr.ops.machinery.samples import Draw, Sample
+from fastdetr.ops.machinery.validation import KERNEL_DTYPES, check_same_device, unsupported_dtype, with_one_leading_dim
+from fastdetr.ops.registry import Op
 from fastdetr.reference import focal_loss as reference
-from fastdetr.runtime.backends import on_host, use_kernel
+from fastdetr.reference.class_loss import ClassLoss
+from fastdetr.reference.focal_loss import IGNORED, Inputs
+from fastdetr.runtime.backends import on_host
+
+_MOST_LOGITS_PER_IMAGE = 2**31 - 2**16
 
 
 def focal_loss(logits: Tensor, labels: Tensor, *, alpha: float = 0.25, gamma: float = 2.0) -> Tensor:
-    """The sigmoid focal loss of `logits` [..., A, C], summed over A and C, in fp32.
+    """Computes the sigmoid focal loss, summed over anchors and classes.
 
-    `labels` [..., A] holds a class, -1 for background or -2 for "ignore". A label of C or more
-    raises on the CPU, and gives NaN on a GPU.
+    Args:
+        logits: [..., A, C].
+        labels: Integers [..., A]: a class, -1 for background or -2 to ignore the anchor. Any other value raises on
+            the CPU, and gives NaN on a GPU.
+        alpha: The weight of the positives. The negatives have 1 - alpha.
+        gamma: The focusing exponent.
+
+    Returns:
+        fp32 [...].
     """
-    if logits.dim() < 2 or labels.shape != logits.shape[:-1] or labels.is_floating_point():
+    if logits.dim() < 2 or labels.shape != logits.shape[:-1] or labels.is_floating_point() or logits.shape[-1] == 0:
         given = f"{tuple(logits.shape)} and {labels.dtype} {tuple(labels.shape)}"
         raise ValueError(f"logits and labels must be [..., A, C] and integers [..., A], got {given}")
-    if on_host(labels) and labels.numel() and labels.max() >= logits.shape[-1]:
-        raise ValueError(f"label {int(labels.max())} is outside 0..{logits.shape[-1] - 1}")
-    too_large = "it takes under 2^31 logits an image" if logits.shape[-2] * logits.shape[-1] >= 2**31 - 1024 else None
-    run = (
-        _forward
-        if use_kernel("focal_loss", logits.device, too_large or unsupported_dtype(logits))
-        else reference.focal_loss
-    )
-    return run(as_layers(logits, 2), as_layers(labels, 1).long(), float(alpha), float(gamma)).view(logits.shape[:-2])
+    check_same_device(logits=logits, labels=labels)
+    if on_host(labels) and labels.numel():
+        for label in labels.aminmax():
+            if not IGNORED <= int(label) < logits.shape[-1]:
+                raise ValueError(f"label {int(label)} is outside 0..{logits.shape[-1] - 1}, and is not -1 or -2")
+    kind = ClassLoss.named("focal", alpha, gamma)
+    inputs = Inputs(with_one_leading_dim(logits, 2), with_one_leading_dim(labels, 1).long(), kind.alpha, kind.gamma)
+    return OP(inputs).view(logits.shape[:-2])
 
 
-def _run_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
-    from fastdetr.kernels import focal_loss as kernel
-
-    return kernel.focal_loss(logits, labels, None, alpha, gamma)
-
-
-def _run_backward(logits: Tensor, labels: Tensor, grad_sums: Tensor, alpha: float, gamma: float) -> Tensor:
-    from fastdetr.kernels import focal_loss as kernel
-
-    return kernel.focal_loss(logits, labels, grad_sums, alpha, gamma)
+def _declines(inputs: Inputs) -> str | None:
+    if inputs.logits.shape[1] * inputs.logits.shape[2] > _MOST_LOGITS_PER_IMAGE:
+        return "it takes under 2^31 logits an image"
+    return unsupported_dtype(inputs.logits)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.settings = inputs[2:]
+@launched_by("focal_loss", "fastdetr.kernels.focal_loss.forward")
+def _forward(inputs: Inputs) -> Tensor:
+    return inputs.logits.new_empty(inputs.logits.shape[0], dtype=torch.float32)
 
 
-def _gradients(ctx: Any, grad_sums: Tensor) -> tuple[Tensor | None, ...]:
-    return _backward(*ctx.saved_tensors, grad_sums, *ctx.settings), None, None, None
+@launched_by("focal_loss_backward", "fastdetr.kernels.focal_loss.backward")
+def _backward(inputs: Inputs, grad_sums: Tensor) -> Tensor:
+    return inputs.logits.new_empty(inputs.logits.shape)
 
 
-_forward = define("focal_loss", _run_forward, lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.float32))
-_backward = define("focal_loss_backward", _run_backward, lambda logits, *_: logits.new_empty(logits.shape))
-differentiate(_forward, _gradients, _remember)
+def _sample(draw: Draw, *, dtype: torch.dtype, anchors: int) -> Inputs:
+    logits = 3 * draw.normal(2, draw.length(anchors), 91, dtype=dtype)
+    return Inputs(logits, draw.integers(*logits.shape[:2], low=IGNORED, high=12), alpha=0.25, gamma=2.0)
+
+
+def _samples() -> Iterator[Sample]:
+    for dtype in KERNEL_DTYPES:
+        yield Sample("positive, background and ignored anchors", partial(_sample, dtype=dtype, anchors=50), dtype)
+    yield Sample("RetinaNet", partial(_sample, dtype=torch.bfloat16, anchors=200_000), torch.bfloat16, large=True)
+
+
+OP: Op[Inputs, Tensor] = Op(
+    name="focal_loss",
+    reference=reference.focal_loss,
+    kernel=differentiable(_forward, _backward, outputs=["sums"], gradients=["logits"]),
+    cpu=cpu.focal_loss,
+    samples=_samples,
+    gradients=("logits",),
+    declines=_declines,
+)

@@ -1,11 +1,19 @@
-from typing import Any
+"""The exact, batched solver of the assignment problem."""
+
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fastdetr.ops._library import define
+from fastdetr.ops.machinery.library import launched_by
+from fastdetr.ops.machinery.samples import Draw, Sample
+from fastdetr.ops.machinery.validation import check_choice
+from fastdetr.ops.registry import Op
 from fastdetr.reference import linear_assignment as reference
-from fastdetr.runtime.backends import cpu_instruction_set, on_host, use_kernel, why_no_kernel
+from fastdetr.reference.linear_assignment import Inputs
+from fastdetr.runtime.backends import on_host
+from fastdetr.runtime.installation import cpu_instruction_set, why_no_extension, why_no_solver
 from fastdetr.structures.results import Assignment
 
 ALGORITHMS = ("hungarian", "auction")
@@ -14,13 +22,17 @@ _SOLVER_BATCH_DIMS = 3
 
 
 def linear_assignment(cost: Tensor, num_targets: Tensor | None = None, *, algorithm: str = "hungarian") -> Assignment:
-    """Solves every [Q, T] problem in `cost` [..., Q, T] exactly.
+    """Finds the cheapest one-to-one pairing of queries and targets in each problem of a batch.
 
-    Only the first `num_targets` columns of a problem count; it broadcasts to the leading shape.
-    `+inf` forbids a pair. A problem that cannot be solved gets a status and harms no other.
+    Args:
+        cost: [..., Q, T], in any floating-point dtype and with any strides. `+inf` forbids a pair.
+        num_targets: Integers that broadcast to [...]. Only so many of a problem's columns count.
+        algorithm: "hungarian" or "auction". Both are exact.
+
+    Returns:
+        An Assignment. A problem that cannot be solved gets a non-zero status, and harms no other.
     """
-    if algorithm not in ALGORITHMS:
-        raise ValueError(f"algorithm must be one of {', '.join(ALGORITHMS)}, got {algorithm!r}")
+    check_choice("algorithm", algorithm, ALGORITHMS)
     if cost.dim() < 2 or not cost.is_floating_point():
         raise ValueError(f"cost must be a floating-point [..., Q, T], got {cost.dtype} {tuple(cost.shape)}")
     if cost.shape[-1] > MAX_SIDE or cost.shape[-2] > MAX_SIDE:
@@ -29,60 +41,97 @@ def linear_assignment(cost: Tensor, num_targets: Tensor | None = None, *, algori
         num_targets = _counts_for(cost, torch.as_tensor(num_targets))
     if cost.dtype != torch.float64:
         cost = cost.float()
-    # Without the CUDA solver, a copy to the C++ one still beats SciPy.
-    compiled = use_kernel("linear_assignment", cost.device) or (
-        not cost.is_cpu and use_kernel("linear_assignment", torch.device("cpu"))
-    )
-    return Assignment(*_op(cost.detach(), num_targets, algorithm == "auction", compiled))
+    return Assignment(*OP(Inputs(cost.detach(), num_targets, auction=algorithm == "auction")))
 
 
 def _counts_for(cost: Tensor, num_targets: Tensor) -> Tensor:
     batch = cost.shape[:-2]
     sizes = zip(reversed(num_targets.shape), reversed(batch), strict=False)
-    if num_targets.is_floating_point() or num_targets.dim() > len(batch) or any([n != 1 and n != b for n, b in sizes]):
+    broadcasts = num_targets.dim() <= len(batch) and all([size == 1 or size == full for size, full in sizes])
+    if num_targets.is_floating_point() or not broadcasts:
         given = f"{num_targets.dtype} {tuple(num_targets.shape)}"
         raise ValueError(f"num_targets must be integers that broadcast to {tuple(batch)}, got {given}")
     if on_host(num_targets) and num_targets.numel():
-        lowest, highest = (int(count) for count in num_targets.aminmax())
-        if lowest < 0 or highest > cost.shape[-1]:
-            raise ValueError(f"num_targets must be within 0..{cost.shape[-1]}, got {lowest if lowest < 0 else highest}")
+        for count in num_targets.aminmax():
+            if not 0 <= int(count) <= cost.shape[-1]:
+                raise ValueError(f"num_targets must be within 0..{cost.shape[-1]}, got {int(count)}")
     return num_targets.to(cost.device, torch.int64, non_blocking=num_targets.is_cpu).expand(batch)
 
 
-def _results(cost: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    batch = cost.shape[:-2]
-    return cost.new_empty((*batch, cost.shape[-1]), dtype=torch.int64), cost.new_empty(batch, dtype=torch.int32)
+def _allocate(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    *batch, _, capacity = inputs.cost.shape
+    return inputs.cost.new_empty((*batch, capacity), dtype=torch.int64), inputs.cost.new_empty(batch, dtype=torch.int32)
 
 
-def solve(cost: Tensor, num_targets: Tensor | None, auction: bool, compiled: bool) -> tuple[Tensor, Tensor]:
-    if not compiled:
-        return reference.linear_assignment(cost, num_targets)
-    if not cost.is_cpu and why_no_kernel("linear_assignment", cost.device):
-        query_of_target, status = solve(cost.cpu(), None if num_targets is None else num_targets.cpu(), auction, True)
-        return query_of_target.to(cost.device), status.to(cost.device)
+def _launch_extension(inputs: Inputs, query_of_target: Tensor, status: Tensor) -> None:
     from fastdetr import _native
 
-    query_of_target, status = _results(cost)
+    cost, counts, auction = inputs
     if cost.dim() - 2 > _SOLVER_BATCH_DIMS:
-        cost, num_targets = cost.flatten(0, -3), None if num_targets is None else num_targets.flatten()
-    counts = (0, ()) if num_targets is None else (num_targets.data_ptr(), num_targets.stride())
+        cost = cost.flatten(0, -3)
+        counts = None if counts is None else counts.flatten()
     batch = _native.Batch(
         cost.data_ptr(),
         cost.shape,
         cost.stride(),
         cost.dtype == torch.float64,
-        *counts,
+        0 if counts is None else counts.data_ptr(),
+        () if counts is None else counts.stride(),
         query_of_target.data_ptr(),
         status.data_ptr(),
         auction,
     )
     if cost.is_cpu:
         _native.solve_on_cpu(batch, torch.get_num_threads(), cpu_instruction_set())
-    else:
-        workspace = cost.new_empty(_native.cuda_workspace_bytes(batch), dtype=torch.uint8)
-        stream = torch.cuda.current_stream(cost.device).cuda_stream
-        _native.solve_on_cuda(batch, workspace.data_ptr(), cost.get_device(), stream)
-    return query_of_target, status
+        return
+    workspace = cost.new_empty(_native.cuda_workspace_bytes(batch), dtype=torch.uint8)
+    stream = torch.cuda.current_stream(cost.device).cuda_stream
+    _native.solve_on_cuda(batch, workspace.data_ptr(), cost.get_device(), stream)
 
 
-_op = define("linear_assignment", solve, _results)
+def _launch_scipy(inputs: Inputs, query_of_target: Tensor, status: Tensor) -> None:
+    solved_queries, solved_status = reference.linear_assignment(inputs)
+    query_of_target.copy_(solved_queries)
+    status.copy_(solved_status)
+
+
+_with_extension = launched_by("linear_assignment", _launch_extension)(_allocate)
+# Registered too, so that torch.compile does not trace into SciPy.
+_with_scipy = launched_by("linear_assignment_scipy", _launch_scipy)(_allocate)
+_has_extension = torch.compiler.assume_constant_result(lambda: why_no_extension() is None)
+
+
+def _solve_on_host(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Without the CUDA solver, a copy to the C++ one still beats SciPy."""
+    if not _has_extension():
+        return _with_scipy(inputs)
+    counts = None if inputs.num_targets is None else inputs.num_targets.cpu()
+    query_of_target, status = _with_extension(Inputs(inputs.cost.cpu(), counts, inputs.auction))
+    return query_of_target.to(inputs.cost.device), status.to(inputs.cost.device)
+
+
+def _sample(draw: Draw, *, dtype: torch.dtype, queries: int, capacity: int, auction: bool = False) -> Inputs:
+    return Inputs(draw.uniform(3, capacity, queries, dtype=dtype).mT, draw.counts(3, capacity), auction)
+
+
+def _samples() -> Iterator[Sample]:
+    for dtype in (torch.float32, torch.float64):
+        make = partial(_sample, dtype=dtype)
+        yield Sample("more queries than targets", partial(make, queries=100, capacity=20))
+        yield Sample("more targets than queries, by auction", partial(make, queries=12, capacity=30, auction=True))
+        yield Sample("beyond shared memory", partial(make, queries=3100, capacity=4))
+
+
+OP: Op[Inputs, tuple[Tensor, Tensor]] = Op(
+    name="linear_assignment",
+    reference=_with_scipy,
+    kernel=_with_extension,
+    cpu=_with_extension,
+    cpu_is_native=True,
+    fallback=_solve_on_host,
+    fallback_name="the host's solver",
+    samples=_samples,
+    declines=lambda inputs: None,
+    language="CUDA",
+    why_no_kernel=why_no_solver,
+)

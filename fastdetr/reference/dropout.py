@@ -6,6 +6,8 @@ Multiplying by an odd number is a bijection, so every row and every column is ex
 Bernoulli noise. A kernel pays one multiplication per entry, in any tiling and in either pass.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,35 +15,43 @@ _INT32 = torch.iinfo(torch.int32)
 
 
 def draw_keys(*shape: int, device: torch.device) -> Tensor:
+    """Draws int32 keys from the device's default generator."""
     return torch.randint(_INT32.min, _INT32.max, shape, dtype=torch.int32, device=device)
 
 
 def keep_threshold(dropout_p: float) -> int:
+    """The lowest product of two keys, as an int32, whose entry is kept."""
     return min(round(dropout_p * 2**32) + _INT32.min, _INT32.max)
 
 
 def keep_scale(dropout_p: float) -> float:
+    """The factor for the kept entries that preserves the mean."""
     return 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
 
 
 def keep_mask(row_keys: Tensor, column_keys: Tensor, dropout_p: float) -> Tensor:
-    """Boolean [..., rows, columns] from keys [..., rows] and [..., columns]."""
-    return (row_keys | 1)[..., None] * (column_keys | 1)[..., None, :] >= keep_threshold(dropout_p)
+    """Returns boolean [..., rows, columns] from keys [..., rows] and [..., columns]."""
+    products = (row_keys | 1)[..., None] * (column_keys | 1)[..., None, :]
+    return products >= keep_threshold(dropout_p)
+
+
+def count_matrix_keys(values: Tensor) -> int:
+    """The keys for `values` [..., N] as a matrix of N columns. Those of the columns are stored first."""
+    return values.shape[-1] + math.prod(values.shape[:-1])
 
 
 def draw_matrix_keys(values: Tensor, dropout_p: float) -> Tensor | None:
-    """For `values` seen as a matrix whose columns are its last dimension: column keys, then row keys."""
-    columns = values.shape[-1]
-    return draw_keys(columns + values.numel() // columns, device=values.device) if dropout_p > 0 else None
+    """Draws the keys that `dropout` needs for `values`, or returns None if nothing is dropped."""
+    if dropout_p == 0:
+        return None
+    return draw_keys(count_matrix_keys(values), device=values.device)
 
 
 def dropout(values: Tensor, matrix_keys: Tensor | None, dropout_p: float) -> Tensor:
+    """Zeroes the entries of `values` [..., N] that the keys drop, and scales the others up."""
     if matrix_keys is None:
         return values
     columns = values.shape[-1]
     keep = keep_mask(matrix_keys[columns:], matrix_keys[:columns], dropout_p)
-    return (values * keep.view(values.shape)).mul_(keep_scale(dropout_p))
-
-
-def kernel_arguments(keys: Tensor | None, dropout_p: float) -> tuple[Tensor | None, int, float]:
-    return keys, keep_threshold(dropout_p), keep_scale(dropout_p)
+    kept = values * keep.view(values.shape)
+    return kept.mul_(keep_scale(dropout_p))

@@ -1,4 +1,7 @@
+"""The assignment problem, solved by SciPy."""
+
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -7,13 +10,20 @@ from torch import Tensor
 SOLVED, INVALID_COST, INFEASIBLE, INVALID_COUNT = range(4)
 
 
-def linear_assignment(cost: Tensor, num_targets: Tensor | None) -> tuple[Tensor, Tensor]:
+class Inputs(NamedTuple):
+    cost: Tensor  # fp32 or fp64 [..., Q, T]
+    num_targets: Tensor | None  # int64 [...]
+    auction: bool
+
+
+def linear_assignment(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Returns each target's query [..., T] and each problem's status [...], on the CPU."""
     from scipy.optimize import linear_sum_assignment  # slow to import, and rarely needed
 
-    *batch, queries, capacity = cost.shape
+    *batch, queries, capacity = inputs.cost.shape
     problems = math.prod(batch)
-    matrices = cost.reshape(problems, queries, capacity).cpu().numpy()
-    counts = [capacity] * problems if num_targets is None else num_targets.flatten().tolist()
+    matrices = inputs.cost.reshape(problems, queries, capacity).cpu().numpy()
+    counts = [capacity] * problems if inputs.num_targets is None else inputs.num_targets.flatten().tolist()
     query_of_target = np.full((problems, capacity), -1, np.int64)
     status = np.full(problems, SOLVED, np.int32)
     for index, count in enumerate(counts):
@@ -28,7 +38,4 @@ def linear_assignment(cost: Tensor, num_targets: Tensor | None) -> tuple[Tensor,
                 query_of_target[index, matched_targets] = matched_queries
             except ValueError:
                 status[index] = INFEASIBLE
-    return (
-        torch.from_numpy(query_of_target).view(*batch, capacity).to(cost.device),
-        torch.from_numpy(status).view(batch).to(cost.device),
-    )
+    return torch.from_numpy(query_of_target).view(*batch, capacity), torch.from_numpy(status).view(batch)

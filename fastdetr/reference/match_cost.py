@@ -1,65 +1,62 @@
-import numpy as np
+"""The cost of pairing a query with a target (Carion et al., 2020; Zhu et al., 2021 for the focal form)."""
+
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from fastdetr.structures.boxes import Overlap
-from fastdetr.structures.targets import Targets
-
-# On a CPU, all but the smallest problems take their real targets a few at a time, so that the temporaries stay
-# in cache.
-_PAIRS_PER_CPU_STEP = 1 << 16
+from fastdetr.reference.box_iou import Corners, iou_and_giou
+from fastdetr.reference.precision import at_least_fp32
 
 
-def match_cost(logits: Tensor, coords: Tensor, targets: Targets, focal: bool, *weights: float) -> Tensor:
-    """[L, B, Q, C] and [L, B, Q, 4] to target-major costs [L, B, T, Q], zero on the padding."""
-    scores = logits if focal else logits.softmax(-1, dtype=torch.float32)
-    targets = Targets(targets.labels.clamp(0, logits.shape[3] - 1), *targets.tensors()[1:])  # the loss reports these
-    cost = unmasked_cost(scores, coords.float(), targets, focal, *weights)
-    return cost.masked_fill_(targets.padding()[..., None], 0)
+class Inputs(NamedTuple):
+    logits: Tensor  # [L, B, Q, C]
+    coords: Tensor  # [L, B, Q, 4]
+    labels: Tensor  # int64 [B, T]
+    target_coords: Tensor  # fp32 [B, T, 4]
+    counts: Tensor  # int64 [B]
+    focal: bool
+    cost_class: float
+    cost_l1: float
+    cost_giou: float
+    alpha: float
+    gamma: float
 
 
-def unmasked_cost(
-    scores: Tensor,
-    coords: Tensor,
-    targets: Targets,
-    focal: bool,
-    cost_class: float,
-    cost_l1: float,
-    cost_giou: float,
-    alpha: float,
-    gamma: float,
-) -> Tensor:
-    """With anything on the padding. `scores` are logits for the focal cost, and else probabilities."""
-    layers, batch, queries, _ = scores.shape
-    labels, capacity = targets.labels, targets.labels.shape[1]
-    predicted, truth = coords.permute(3, 0, 1, 2).contiguous(), targets.coords.permute(2, 0, 1).contiguous()
+def match_cost(inputs: Inputs) -> Tensor:
+    """Returns the costs [L, B, T, Q]. They are zero past each image's count, and NaN for a label out of range."""
+    layers, _, queries, classes = inputs.logits.shape
+    labels = inputs.labels.clamp(0, classes - 1)
+    scores = class_scores(inputs).transpose(2, 3)
+    label_scores = scores.gather(2, labels[None, :, :, None].expand(layers, -1, -1, queries))
+    predicted = at_least_fp32(inputs.coords)[:, :, None]
+    cost = pair_cost(inputs, label_scores, predicted, inputs.target_coords[:, :, None])
 
-    def cost_of(score: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        (centre, size), (other_centre, other_size) = source.chunk(2), target.chunk(2)
-        distance = (centre - other_centre).abs_()
-        cost = torch.add(*(size - other_size).abs_().add_(distance).unbind()).mul_(cost_l1)
-        cost.sub_(_focal_score(score.float(), alpha, gamma) if focal else score, alpha=cost_class)
-        if cost_giou:
-            overlap = Overlap.of(size, other_size, distance)
-            cost.sub_(overlap.iou.sub_(overlap.slack), alpha=cost_giou)
+    is_padding = torch.arange(labels.shape[1], device=labels.device) >= inputs.counts[:, None]
+    cost = cost.masked_fill((labels != inputs.labels)[..., None], torch.nan)
+    return cost.masked_fill(is_padding[..., None], 0).contiguous()
+
+
+def class_scores(inputs: Inputs) -> Tensor:
+    """Returns [L, B, Q, C]: the logits for the focal cost, and otherwise the probabilities."""
+    logits = at_least_fp32(inputs.logits)
+    return logits if inputs.focal else logits.softmax(-1)
+
+
+def pair_cost(inputs: Inputs, label_scores: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
+    """Returns the cost [...] of pairs, from the `class_scores` at their labels [...] and their coords [..., 4]."""
+    class_cost = _focal_cost(label_scores, inputs.alpha, inputs.gamma) if inputs.focal else -label_scores
+    l1 = (predicted - truth).abs().sum(-1)
+    cost = inputs.cost_class * class_cost + inputs.cost_l1 * l1
+    if inputs.cost_giou == 0:  # the coords may be line segments
         return cost
-
-    counts = targets.counts.tolist() if scores.is_cpu else None
-    # Picking out the real targets pays once there are many pairs, and sooner if many of them are padding.
-    if counts is None or (2 * batch * capacity - sum(counts)) * layers * queries <= _PAIRS_PER_CPU_STEP // 2:
-        score = scores.gather(3, labels.unsqueeze(1).expand(layers, -1, queries, -1)).transpose(2, 3)
-        return cost_of(score, predicted.unsqueeze(3), truth.view(4, 1, batch, capacity, 1))
-    cost, step = coords.new_empty(layers, batch * capacity, queries), max(_PAIRS_PER_CPU_STEP // (layers * queries), 1)
-    real = [(image, image * capacity + index) for image, count in enumerate(counts) for index in range(count)]
-    for first in range(0, len(real), step):
-        image, slots = torch.from_numpy(np.array(real[first : first + step], np.int64).T.copy()).unbind()
-        score = scores.transpose(2, 3)[:, image, labels.take(slots)]
-        target = truth.view(4, 1, batch * capacity, 1).index_select(2, slots)
-        cost.index_copy_(1, slots, cost_of(score, predicted.index_select(2, image), target))
-    return cost.view(layers, batch, capacity, queries)
+    _, giou = iou_and_giou(Corners.from_centres(predicted), Corners.from_centres(truth))
+    return cost - inputs.cost_giou * giou
 
 
-def _focal_score(logits: Tensor, alpha: float, gamma: float) -> Tensor:
-    p, not_p = logits.sigmoid(), (-logits).sigmoid_()
-    positive, negative = (not_p**gamma).mul_((p + 1e-8).log_()), (p**gamma).mul_((not_p + 1e-8).log_())
-    return positive.lerp_(negative.neg_(), 1 - alpha)
+def _focal_cost(logits: Tensor, alpha: float, gamma: float) -> Tensor:
+    p = logits.sigmoid()
+    not_p = (-logits).sigmoid()
+    loss_as_positive = -alpha * not_p**gamma * (p + 1e-8).log()
+    loss_as_negative = -(1 - alpha) * p**gamma * (not_p + 1e-8).log()
+    return loss_as_positive - loss_as_negative

@@ -1,204 +1,208 @@
-"""The set loss, with its gradient in closed form: a batch's few pairs take less time than autograd's bookkeeping.
+"""DETR's loss on matched pairs. No shape depends on the data, so none of this waits for a GPU."""
 
-Predictions are [L, B, Q, ...] and every result is [L]. No shape depends on the data, so none of
-this synchronises with a GPU.
-"""
-
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from fastdetr.reference.class_loss import ClassLoss, sigmoid_loss, softmax_loss
-from fastdetr.runtime.backends import on_host
-from fastdetr.runtime.constants import constant
-from fastdetr.structures.boxes import Overlap
-from fastdetr.structures.results import SetLoss
+from fastdetr.reference.box_iou import Corners, iou_and_giou
+from fastdetr.reference.class_loss import IOU_LOSSES, ClassLoss, sigmoid_loss, softmax_loss
+from fastdetr.reference.precision import at_least_fp32
+from fastdetr.structures.results import PairLosses
 from fastdetr.structures.targets import Targets
 
-_PER_LAYER = (1, 2, 3)
+NO_LABEL = -1
+
+
+class Inputs(NamedTuple):
+    logits: Tensor  # [L, B, Q, C]
+    coords: Tensor  # [L, B, Q, 4]
+    labels: Tensor  # int64 [B, T]
+    target_coords: Tensor  # fp32 [B, T, 4]
+    counts: Tensor  # int64 [B]
+    query_of_target: Tensor  # int64 [L, B, G, T], counted within each of G equal groups of queries
+    status: Tensor | None  # the solver's, [L, B, G]
+    num_boxes: Tensor  # fp32 []
+    class_weight: Tensor | None  # fp32 [C], for the softmax losses
+    pair_weights: Tensor | None  # fp32 [L, B, G, T]
+    class_targets: Tensor | None  # fp32 [L, B, G, T]
+    class_loss: str
+    alpha: float
+    gamma: float
+    giou: bool
+
+    @property
+    def kind(self) -> ClassLoss:
+        """The class loss with its parameters."""
+        return ClassLoss(self.class_loss, self.alpha, self.gamma)
 
 
 class Pairs(NamedTuple):
-    """Up to P matched pairs per layer and image."""
+    """P = G x T slots per layer and image. A slot without a pair holds harmless values."""
 
-    query: Tensor  # [L, B, P, 1], always in range
-    unmatched: Tensor  # boolean [L, B, P, 1]
-    labels: Tensor  # [B, P, 1]
-    coords: Tensor  # [B, P, 4]
-    groups: int
-
-    @classmethod
-    def of(cls, query_of_target: Tensor, targets: Targets, queries: int, classes: int) -> "Pairs":
-        """From anyone's [L, B, G, T], with each group's queries counted from zero."""
-        ignored = (query_of_target >= queries // query_of_target.shape[2]) | targets.padding()[:, None]
-        in_range = Targets(targets.labels.clamp(0, classes - 1), targets.coords.detach(), targets.counts)
-        return cls.solved(query_of_target.masked_fill(ignored, -1), in_range, queries)
-
-    @classmethod
-    def solved(cls, query_of_target: Tensor, targets: Targets, queries: int) -> "Pairs":
-        """From the solver's result for valid targets."""
-        layers, batch, groups, capacity = query_of_target.shape
-        chosen = query_of_target.reshape(layers, batch, groups * capacity, 1)
-        query, labels, coords = chosen.relu(), targets.labels.unsqueeze(2), targets.coords
-        if groups > 1:
-            first_queries = torch.arange(0, queries, queries // groups, device=query.device)
-            query += first_queries.repeat_interleave(capacity)[:, None]
-            labels, coords = labels.repeat(1, groups, 1), coords.repeat(1, groups, 1)
-        return cls(query, chosen.signbit(), labels, coords, groups)
-
-    def per_query(self, values: Tensor, queries: int, elsewhere: int) -> Tensor:
-        """Moves one value per pair to its query: [L, B, Q, 1]."""
-        with_dump = values.new_full((*self.query.shape[:2], queries + 1, 1), elsewhere)
-        with_dump.scatter_(2, self.query.masked_fill(self.unmatched, queries), values.expand_as(self.query))
-        return with_dump.narrow(2, 0, queries)
+    matched: Tensor  # boolean [L, B, P]
+    query: Tensor  # [L, B, P], counted over all groups
+    labels: Tensor  # [L, B, P]
+    l1: Tensor  # [L, B, P]
+    iou: Tensor  # [L, B, P]; zero for line segments, like the next
+    giou_loss: Tensor  # [L, B, P]
 
 
-class _ClassTerms(NamedTuple):
-    loss: Tensor  # [L, B, Q, 1]
-    divisor: Tensor  # [L]
-    slopes: Tensor  # [L, B, Q, C]
-    row_slopes: Tensor  # a further factor, for each query or for all
-    is_object: Tensor  # [L, B, Q, 1]: by the prediction
-    is_right: Tensor  # [L, B, Q or P, 1]: matched, and no class scores above the right one
+RowLosses = Callable[[Tensor, Tensor, Tensor | float, Tensor | None, ClassLoss], Tensor]
 
 
-def _bits(values: Tensor) -> Tensor:
-    """As integers, positive floats keep their order and others are not positive; `amax` is four times as fast."""
-    return values.view(torch.int32)
+def row_losses(
+    logits: Tensor, labels: Tensor, quality: Tensor | float, class_weight: Tensor | None, kind: ClassLoss
+) -> Tensor:
+    """Returns each query's class loss [...].
+
+    Args:
+        logits: [..., C].
+        labels: [...], with NO_LABEL for an unmatched query.
+        quality: [...] or a number, as in fastdetr.reference.class_loss.sigmoid_loss.
+        class_weight: [C], for the softmax losses.
+        kind: The loss.
+    """
+    if kind.is_softmax:
+        assert class_weight is not None
+        classes = with_no_object(labels, logits)
+        return class_weight.take(classes) * softmax_loss(logits, classes, kind)
+    is_label = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
+    if isinstance(quality, Tensor):
+        quality = quality[..., None]
+    return sigmoid_loss(logits, is_label, quality, kind).sum(-1)
 
 
-def _softmax_terms(logits: Tensor, probabilities: Tensor, pairs: Pairs, weight: Tensor, kind: ClassLoss) -> _ClassTerms:
-    layers, batch, queries, classes = logits.shape
-    column = pairs.per_query(pairs.labels, queries, classes - 1)
-    p, weights = probabilities.gather(3, column), weight.take(column)
-    objects, no_object = probabilities.split_with_sizes([classes - 1, 1], 3)
-    best = _bits(objects).amax(3, keepdim=True).view(torch.float32)
-    is_object = best >= no_object
-    is_right = (p >= best).logical_and_(is_object).logical_and_(column != classes - 1)
-    loss, slopes, row_slopes = softmax_loss(logits, probabilities, column, p, weights, kind)
+def set_loss(inputs: Inputs, class_losses: RowLosses = row_losses) -> tuple[Tensor, Tensor]:
+    """Returns each layer's class, L1 and GIoU losses [3, L], and its class and cardinality errors [2, L].
+
+    A tuned version passes its own `class_losses`.
+    """
+    logits = at_least_fp32(inputs.logits)
+    queries = logits.shape[2]
+    pairs = matched_pairs(inputs)
+    labels = per_query(pairs, pairs.labels, queries, NO_LABEL)
+    quality = _quality(inputs, pairs)
+    if isinstance(quality, Tensor):
+        quality = per_query(pairs, quality, queries, 0)
+    class_sum = class_losses(logits, labels, quality, inputs.class_weight, inputs.kind).sum((1, 2))
+    class_loss = class_sum / class_divisor(logits, labels, inputs.class_weight, inputs.kind, inputs.num_boxes)
+
+    weights = pairs.matched.to(logits.dtype)
+    if inputs.pair_weights is not None:
+        weights = inputs.pair_weights.flatten(2).where(pairs.matched, 0)
+    # Adding nothing of every box lets an invalid layer's NaN reach the gradients of the unmatched ones too.
+    nothing = 0 * at_least_fp32(inputs.coords).sum((1, 2, 3))
+    l1_loss = (weights * pairs.l1).sum((1, 2)) / inputs.num_boxes + nothing
+    giou_loss = (weights * pairs.giou_loss).sum((1, 2)) / inputs.num_boxes
+
+    terms = torch.stack([class_loss, l1_loss, giou_loss])
+    terms = terms * torch.where(_is_invalid(inputs, pairs, labels), torch.nan, 1.0)
+    wrong_classes = class_error(_matched_rows(logits.detach(), pairs.query), pairs.labels, pairs.matched)
+    wrong_counts = cardinality_error(logits.detach(), inputs.counts, inputs.kind)
+    return terms, torch.stack([wrong_classes, wrong_counts])
+
+
+def pair_losses(inputs: Inputs) -> PairLosses:
+    """Returns each pair's own values as [L, B, P]. In an invalid layer they are NaN."""
+    pairs = matched_pairs(inputs)
+    rows = at_least_fp32(_matched_rows(inputs.logits, pairs.query))
+    quality = _quality(inputs, pairs)
+    class_loss = row_losses(rows, pairs.labels, quality, inputs.class_weight, inputs.kind)
+    labels = per_query(pairs, pairs.labels, inputs.logits.shape[2], NO_LABEL)
+    factor = torch.where(_is_invalid(inputs, pairs, labels), torch.nan, 1.0)[:, None, None]
+    values = [value.where(pairs.matched, 0) * factor for value in (class_loss, pairs.l1, pairs.giou_loss, pairs.iou)]
+    return PairLosses(pairs.matched, *values)
+
+
+def matched_pairs(inputs: Inputs) -> Pairs:
+    """Gathers each pair's prediction and target, and computes its box losses."""
+    layers, _, groups, capacity = inputs.query_of_target.shape
+    device = inputs.logits.device
+    group_size = inputs.logits.shape[2] // groups
+    is_real = torch.arange(capacity, device=device) < inputs.counts[:, None]
+    matched = (inputs.query_of_target >= 0) & is_real[:, None]
+    first_query = torch.arange(groups, device=device)[:, None] * group_size
+    query = (inputs.query_of_target.clamp(0, group_size - 1) + first_query).flatten(2)
+
+    labels = inputs.labels.clamp(0, inputs.kind.object_classes(inputs.logits) - 1).repeat(1, groups)
+    truth = inputs.target_coords.where(is_real[..., None], 0).repeat(1, groups, 1)
+    predicted = at_least_fp32(_matched_rows(inputs.coords, query))
+    return Pairs(matched.flatten(2), query, labels.expand(layers, -1, -1), *box_losses(predicted, truth, inputs.giou))
+
+
+def box_losses(predicted: Tensor, truth: Tensor, giou: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the L1 distance, the IoU and 1 - GIoU of paired coords [..., 4]. Without `giou` the last two are zero."""
+    l1 = (predicted - truth).abs().sum(-1)
+    if not giou:
+        return l1, torch.zeros_like(l1), torch.zeros_like(l1)
+    iou, generalised_iou = iou_and_giou(Corners.from_centres(predicted), Corners.from_centres(truth))
+    return l1, iou, 1 - generalised_iou
+
+
+def per_query(pairs: Pairs, values: Tensor, queries: int, elsewhere: int) -> Tensor:
+    """Moves one value per pair [L, B, P] to its query [L, B, Q]. Unmatched queries get `elsewhere`."""
+    spare_slot = queries
+    result = values.new_full((*values.shape[:2], queries + 1), elsewhere)
+    return result.scatter(2, pairs.query.where(pairs.matched, spare_slot), values)[..., :queries]
+
+
+def _quality(inputs: Inputs, pairs: Pairs) -> Tensor | float:
+    """What a sigmoid loss's target is made from, as [L, B, P] or 1."""
+    if inputs.class_targets is not None:
+        return inputs.class_targets.flatten(2).where(pairs.matched, 0)
+    if inputs.class_loss in IOU_LOSSES:
+        return pairs.iou.detach()
+    return 1.0
+
+
+def _matched_rows(predictions: Tensor, query: Tensor) -> Tensor:
+    """[L, B, P, N] from predictions [L, B, Q, N]."""
+    return predictions.gather(2, query[..., None].expand(-1, -1, -1, predictions.shape[3]))
+
+
+def with_no_object(labels: Tensor, logits: Tensor) -> Tensor:
+    """Replaces NO_LABEL by the last class."""
+    return labels.where(labels != NO_LABEL, logits.shape[-1] - 1)
+
+
+def class_divisor(
+    logits: Tensor, labels: Tensor, class_weight: Tensor | None, kind: ClassLoss, num_boxes: Tensor | float
+) -> Tensor | float:
+    """What the sum of `row_losses` is divided by: DETR takes a weighted mean, LETR a plain one, and the others N."""
     if kind.name == "cross_entropy":
-        divisor = torch.threshold_(weights.sum(_PER_LAYER), 0, 1)
-    else:
-        divisor = weights.new_full((layers,), max(batch * queries, 1))
-    return _ClassTerms(loss, divisor, slopes, row_slopes, is_object, is_right)
+        assert class_weight is not None
+        total_weight = class_weight.take(with_no_object(labels, logits)).sum((1, 2))
+        return total_weight.where(total_weight > 0, 1)
+    if kind.name == "softmax_focal":
+        return max(labels.shape[1] * labels.shape[2], 1)
+    return num_boxes
 
 
-def _sigmoid_terms(logits: Tensor, pairs: Pairs, iou: Tensor | None, num_boxes: Tensor, kind: ClassLoss) -> _ClassTerms:
-    layers, _, queries, classes = logits.shape
-    labels = pairs.per_query(pairs.labels, queries, -1)
-    iou = None if iou is None or kind.name == "focal" else pairs.per_query(iou.unsqueeze(3), queries, 0)
-    loss, slopes = sigmoid_loss(logits, labels.relu(), labels >= 0, iou, kind)
-    rows = logits.gather(2, pairs.query.expand(-1, -1, -1, classes))
-    is_wrong = rows.gather(3, pairs.labels.expand_as(pairs.query)) < rows.amax(3, keepdim=True)
-    is_object, is_right = _bits(logits).amax(3, keepdim=True) > 0, ~is_wrong.logical_or_(pairs.unmatched)
-    return _ClassTerms(loss, num_boxes.expand(layers), slopes, loss.new_ones(()), is_object, is_right)
+def class_error(rows: Tensor, labels: Tensor, matched: Tensor) -> Tensor:
+    """Returns the percentage [L] of pairs [L, B, P] whose logits [L, B, P, C] favour another class."""
+    is_right = matched & (rows.gather(3, labels[..., None]).squeeze(3) >= rows.amax(3))
+    return 100 - 100 * is_right.sum((1, 2)).to(rows.dtype) / matched.sum((1, 2)).clamp(min=1)
 
 
-def _box_terms(source: Tensor, pairs: Pairs, giou: bool) -> tuple[Tensor, Tensor | None]:
-    """For L1 and then 1 - GIoU, each pair's value and four slopes, as [2, 5, L, B, P, 1]; and each pair's IoU."""
-    source, target = source.permute(3, 0, 1, 2), pairs.coords.permute(2, 0, 1).unsqueeze(1)
-    difference = source - target
-    gaps = difference.abs()
-    parts, iou = [gaps.sum(0, keepdim=True), difference.sign()], None
-    if giou:
-        overlap = Overlap.of(source[2:], target[2:], gaps[:2])
-        parts += [(overlap.slack - overlap.iou).add_(1).unsqueeze(0), *overlap.loss_slopes(*difference.chunk(2))]
-        iou = overlap.iou
-    else:
-        parts += [torch.zeros_like(part) for part in parts]
-    return torch.cat(parts).view(2, 5, *pairs.query.shape).masked_fill_(pairs.unmatched, 0), iou
+def cardinality_error(logits: Tensor, counts: Tensor, kind: ClassLoss) -> Tensor:
+    """Returns the mean absolute error [L] in the number of objects per image, from logits [L, B, Q, C]."""
+    best_object = logits[..., : kind.object_classes(logits)].amax(3)
+    is_object = best_object >= logits[..., -1] if kind.is_softmax else best_object > 0
+    return (is_object.sum(2) - counts).abs().sum(1).to(logits.dtype) / max(counts.shape[0], 1)
 
 
-def _poison(logits: Tensor, coords: Tensor, targets: Targets, kind: ClassLoss, boxes: bool) -> Tensor:
-    """Zero, or NaN for a layer with a non-finite prediction, and for all if a target is invalid and could not raise."""
-    sums = logits.sum(_PER_LAYER).add_(coords.sum(_PER_LAYER))
-    if on_host(logits):
-        return sums.sub_(sums)
-    return (sums * 0).masked_fill(targets.invalid(kind.object_classes(logits), boxes=boxes).any(), torch.nan)
-
-
-def cardinality_error(is_object: Tensor, counts: Tensor) -> Tensor:
-    """The mean error in the number of objects, from [L, B, Q, 1]."""
-    return is_object.sum((2, 3)).sub_(counts).abs_().sum(1) / max(counts.shape[0], 1)
-
-
-def set_loss(
-    logits: Tensor,
-    coords: Tensor,
-    targets: Targets,
-    query_of_target: Tensor,
-    status: Tensor | None,
-    num_boxes: Tensor | None,
-    class_weight: Tensor | None,
-    kind: ClassLoss,
-    giou: bool,
-) -> SetLoss:
-    pairs, values = Pairs.of(query_of_target, targets, *logits.shape[2:]), (logits.detach(), coords.detach())
-    return measure(*values, targets, pairs, status, num_boxes, class_weight, kind, giou).attach(logits, coords)
-
-
-class Measured(NamedTuple):
-    metrics: Tensor
-    sums: Tensor  # [3, L]
-    for_backward: tuple[Tensor, ...]  # the sums' divisors, then their slopes
-
-    def attach(self, logits: Tensor, coords: Tensor) -> SetLoss:
-        """As a function of the predictions, for autograd."""
-        return SetLoss(_Terms.apply(logits, coords, self.sums, *self.for_backward), self.metrics)
-
-
-def measure(
-    logits: Tensor,
-    coords: Tensor,
-    targets: Targets,
-    pairs: Pairs,
-    status: Tensor | None,
-    num_boxes: Tensor | None,
-    class_weight: Tensor | None,
-    kind: ClassLoss,
-    giou: bool,
-    probabilities: Tensor | None = None,
-) -> Measured:
-    """Of detached predictions. A caller who has the logits' softmax may give it up as `probabilities`."""
-    logits, coords = logits.float(), coords.float()
-    if num_boxes is None:
-        num_boxes = targets.counts.expand(pairs.groups, -1).sum(dtype=torch.float32).clamp_min_(1)
-    query = pairs.query.expand(-1, -1, -1, 4)
-    boxes, iou = _box_terms(coords.gather(2, query), pairs, giou)
-    if class_weight is None:
-        own = _sigmoid_terms(logits, pairs, iou, num_boxes, kind)
-    else:
-        probabilities = logits.softmax(3) if probabilities is None else probabilities
-        own = _softmax_terms(logits, probabilities, pairs, class_weight, kind)
-
-    poison = _poison(logits, coords, targets, kind, giou)
-    if status is not None:
-        poison.masked_fill_(status.any((1, 2)), torch.nan)
-    per_box = poison + num_boxes
-    divisors = torch.stack([poison + own.divisor, per_box, per_box])
-    sums = torch.cat([own.loss.sum(_PER_LAYER).unsqueeze(0), boxes.select(1, 0).sum((2, 3, 4))])
-
-    right, matched = [flags.sum(_PER_LAYER, dtype=torch.float32) for flags in (own.is_right, ~pairs.unmatched)]
-    class_error = constant((100,), logits.device).addcdiv(right, matched.clamp_min_(1), value=-100)
-    metrics = torch.stack([class_error, cardinality_error(own.is_object, targets.counts)])
-    return Measured(metrics, sums, (divisors, own.slopes, own.row_slopes, boxes, query, poison))
-
-
-class _Terms(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, coords: Tensor, sums: Tensor, divisors: Tensor, *slopes: Tensor) -> Tensor:
-        ctx.save_for_backward(divisors, *slopes)
-        return sums / divisors
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_terms: Tensor) -> tuple[Tensor | None, ...]:
-        divisors, slopes, row_slopes, boxes, query, poison = ctx.saved_tensors
-        layers, batch, queries, _ = slopes.shape
-        by_class, by_l1, by_giou = (grad_terms / divisors).view(3, layers, 1, 1, 1).unbind()
-        l1_slopes, giou_slopes = boxes.narrow(1, 1, 4).transpose(1, 5).squeeze(1).unbind()
-        by_pair = (l1_slopes * by_l1).addcmul_(giou_slopes, by_giou)
-        grad_coords = poison.view(layers, 1, 1, 1).expand(layers, batch, queries, 4).scatter_add(2, query, by_pair)
-        return slopes * (row_slopes * by_class), grad_coords, *[None] * 7
+def _is_invalid(inputs: Inputs, pairs: Pairs, labels: Tensor) -> Tensor:
+    """Boolean [L]: the layers whose losses and gradients must be NaN."""
+    # A sum is finite only if all its terms are.
+    sums = [at_least_fp32(values.detach()).sum((1, 2, 3)) for values in (inputs.logits, inputs.coords)]
+    invalid = ~(sums[0] + sums[1]).isfinite()
+    if inputs.status is not None:
+        invalid = invalid | (inputs.status != 0).flatten(1).any(1)
+    group_size = inputs.logits.shape[2] // inputs.query_of_target.shape[2]
+    beyond_group = pairs.matched & (inputs.query_of_target.flatten(2) >= group_size)
+    names_a_query_twice = (labels != NO_LABEL).sum((1, 2)) != pairs.matched.sum((1, 2))
+    targets = Targets(inputs.labels, inputs.target_coords, inputs.counts)
+    bad_targets = targets.invalid(inputs.kind.object_classes(inputs.logits), boxes=inputs.giou).any()
+    return invalid | beyond_group.flatten(1).any(1) | names_a_query_twice | bad_targets

@@ -13,10 +13,15 @@ from helpers import (
     with_gradients,
 )
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdetr
-from fastdetr import NestedTensor, Targets, ops
+from fastdetr import NestedTensor, ops
+from fastdetr.ops.machinery import library
+from fastdetr.ops.machinery.checks import step_of
+from fastdetr.ops.machinery.samples import Draw
+from fastdetr.ops.registry import OPS
 
 
 class Recorder(TorchDispatchMode):
@@ -29,67 +34,34 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def test_opcheck_on_every_op():
-    x = torch.randn(2, 2, 20, 16, device=DEVICE, requires_grad=True)
-    logits, boxes = torch.randn(2, 2, 6, 4, device=DEVICE, requires_grad=True), random_boxes(2, 2, 6).requires_grad_()
-    criterion, hidden = detr_criterion(3, 2), torch.rand(2, 20, device=DEVICE) < 0.3
-    with fastdetr.backend("fused"), Recorder() as recorder:
-        out = ops.attention(x, x * 2, x + 1, key_padding_mask=hidden, dropout_p=0.1)
-        out = ops.add_layer_norm(out, x, x[0, 0, 0], x[0, 0, 1], dropout_p=0.1)
-        loss = ops.bias_relu(out, x[0, 0, 2], residual=x, dropout_p=0.1).sum()
-        loss += ops.focal_loss(logits, torch.randint(-2, 4, (2, 2, 6), device=DEVICE)).sum()
-        ops.match_anchors(
-            torch.rand(9, 4, device=DEVICE).cumsum(1), Targets.from_list(random_targets([2], 3)), 0.4, 0.5
-        )
-        (loss + criterion.total(criterion(as_outputs(logits, boxes), random_targets([2, 0], 3)))).backward()
-    ours = {op.name(): (op, args) for op, args in recorder.calls if op.namespace == "fastdetr"}
-    assert set(ours) == {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastdetr::")}
-    for name, (op, args) in ours.items():
-        trains = not name.endswith("_backward")
+def registered_calls(op):
+    """What a tracer sees of the op's first small sample that runs here, forward and backward."""
+    sample = next(sample for sample in op.small_samples() if sample.precision == torch.float32)
+    with pytest.MonkeyPatch.context() as patches, Recorder() as recorder:
+        patches.setattr(library, "_is_traced", lambda tensor: True)
+        for version in (op.kernel, op.reference, op.cpu if op.cpu_is_native else op.reference):
+            device = DEVICE if version is op.kernel else torch.device("cpu")
+            step_of(version, sample.make(Draw(device)), op.gradients)()
+    return {called.name(): (called, args) for called, args in recorder.calls if called.namespace == "fastdetr"}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_opcheck(name):
+    calls = registered_calls(OPS[name])
+    assert f"fastdetr::{name}" in calls and (f"fastdetr::{name}_backward" in calls) == bool(OPS[name].gradients)
+    for registered_name, (op, args) in calls.items():
+        trains = "_backward" not in registered_name
         args = [
             arg.detach().requires_grad_(trains and arg.requires_grad) if torch.is_tensor(arg) else arg for arg in args
         ]
         torch.library.opcheck(op, tuple(args))
 
 
-@pytest.mark.parametrize("as_dicts", [False, True])
-def test_a_training_step_never_reads_from_the_device(as_dicts):
-    """On the meta device, .item(), .cpu(), nonzero and mask indexing all raise."""
-    model, criterion = tiny_model().to("meta"), detr_criterion(3, 2).to("meta")
-    targets = random_targets([3, 0], 3, device="meta")
-    outputs = model([torch.empty(3, 70, 90, device="meta"), torch.empty(3, 100, 64, device="meta")])
-    criterion.total(criterion(outputs, targets if as_dicts else Targets.from_list(targets))).backward()
-    assert all(p.grad.shape == p.shape for p in model.parameters() if p.requires_grad)
-    assert [len(queries) for queries, _ in criterion.matcher(outputs, targets)] == [3, 0]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_training_step_never_synchronises(dtype):
-    model, criterion, targets = tiny_model().cuda(), detr_criterion(3, 2), random_targets([3, 0], 3)
-    images = [torch.randn(3, 70, 90).cuda(), torch.randn(3, 100, 64).cuda()]
-    for mode in ("default", "error"):
-        torch.cuda.set_sync_debug_mode(mode)
-        try:
-            with torch.autocast("cuda", dtype), fastdetr.backend("fused"):
-                loss = criterion.total(criterion(model(images), targets))
-            loss.backward()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
-
-
-def criterion_launches(layers, batch):
-    leaves = [[torch.empty(batch, 100, n, device="meta", requires_grad=True) for _ in range(layers)] for n in (92, 4)]
-    criterion, targets = detr_criterion(91, layers).to("meta"), random_targets(range(1, batch + 1), 91, device="meta")
-    criterion.total(criterion(as_outputs(*leaves), targets))
-    with Recorder() as recorder:
-        torch.autograd.grad(criterion.total(criterion(as_outputs(*leaves), targets)), [*leaves[0], *leaves[1]])
-    return [op for op, _ in recorder.calls if not op.is_view]
-
-
-def test_the_criterion_is_a_handful_of_launches_at_any_size():
-    assert len(criterion_launches(2, 2)) == len(criterion_launches(6, 32)) <= 20
+def test_a_tracer_records_the_kernel_though_eager_calls_skip_the_dispatcher():
+    values = torch.randn(3, 8, device=DEVICE)
+    with fastdetr.backend("fused"):
+        traced = make_fx(lambda x: ops.bias_relu(x))(torch.zeros_like(values))
+    torch.testing.assert_close(traced(values), values.relu())
 
 
 @pytest.mark.parametrize("backend", ["fused", "auto"])

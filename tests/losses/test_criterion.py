@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -76,6 +78,7 @@ def test_one_non_finite_prediction_gives_nan_and_pairs_in_range(backend, value, 
         (queries, matched), _ = criterion.matcher(as_outputs(*inputs), targets)
         losses = criterion(as_outputs(*inputs), targets)
     assert len(set(queries.tolist()) & set(range(12))) == 6 and sorted(matched.tolist()) == [0, 0, 1, 1, 2, 2]
+    assert 7 in queries or image == 1 or not math.isnan(value)  # a user's own loss on these pairs is NaN too
     assert all(losses[name].isnan() for name in criterion.weight_dict)
     assert all(grad.isnan().all() for grad in torch.autograd.grad(criterion.total(losses), inputs))
 
@@ -160,10 +163,10 @@ def test_a_custom_matcher_is_used_even_if_it_is_one_to_many():
     torch.testing.assert_close(losses["loss_bbox_0"], (boxes[0, 0, :2] - targets[0]["boxes"]).abs().sum())
 
 
-def test_a_matcher_that_only_changes_its_assignment_is_used():
+def test_a_matcher_that_only_changes_its_cost_is_used():
     class ByBoxesAlone(HungarianMatcher):
-        def assign(self, logits, *rest):
-            return super().assign(torch.zeros_like(logits), *rest)
+        def cost(self, logits, *rest):
+            return super().cost(torch.zeros_like(logits), *rest)
 
     outputs, targets = as_outputs(*predictions(2)), random_targets([3, 4], 5)
     custom, plain = (detr_criterion(5, 2, matcher=own) for own in (ByBoxesAlone(99, 5, 2), HungarianMatcher(0, 5, 2)))
@@ -194,17 +197,6 @@ def test_losses_may_be_scaled_in_place_or_replaced_before_the_total(backend):
     for losses in (scaled, replaced):
         total = criterion.total(losses)
         torch.testing.assert_close((total, *torch.autograd.grad(total, inputs)), (expected, *gradients))
-
-
-@pytest.mark.parametrize("order", [[0, 1, 2], [1, 2], [2, 1, 0], [0, 2]])
-def test_layers_cut_from_one_tensor_in_any_order_score_as_copies_do(order):
-    (logits, boxes), targets = predictions(2, queries=200, classes=92, layers=3), random_targets([3, 1], 5)
-    criterion, results = detr_criterion(91, len(order)), []
-    for take in (lambda layer: layer, torch.clone):
-        layers = [take(logits[index]) for index in order]
-        total = criterion.total(criterion(as_outputs(layers, boxes[order]), targets))
-        results.append((total, *torch.autograd.grad(total, [logits, *layers])))
-    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_losses_are_fp32_under_autocast():

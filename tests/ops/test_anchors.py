@@ -12,7 +12,7 @@ from fastdetr import Targets, ops
 pytestmark = [
     pytest.mark.usefixtures("unwritten_is_nan"),
     pytest.mark.sanitize,
-    pytest.mark.parametrize("backend", ["fused", "reference"]),
+    pytest.mark.parametrize("backend", ["fused", "reference", "auto"]),
 ]
 
 

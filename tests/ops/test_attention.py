@@ -4,10 +4,12 @@ import torch.nn.functional as F
 from helpers import DEVICE, KERNEL_DTYPES, assert_all_close, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fastdetr
 from fastdetr import ops
+from fastdetr.cpu import attention as cpu_attention
 
 pytestmark = pytest.mark.usefixtures("unwritten_is_nan")
 
@@ -62,6 +64,8 @@ CASES = {
         dict(attn_mask=random_mask(50, 70, share=0.97), key_padding_mask=random_mask(2, 70)),
     ),
     "mask per head": lambda: (qkv(2, 2, 9, 70, 16), dict(attn_mask=random_mask(2, 2, 70, 9).transpose(2, 3))),
+    "mask per image": lambda: (qkv(2, 2, 9, 70, 16), dict(attn_mask=random_mask(2, 1, 1, 70))),
+    "mask per query": lambda: (qkv(2, 2, 9, 70, 16), dict(attn_mask=random_mask(1, 2, 9, 1))),
     "split keys": lambda: (qkv(2, 1, 10, 1100, 16), dict(key_padding_mask=trailing(1100, 1090, 60))),
     "head of 24": lambda: (qkv(1, 2, 20, 40, 24), dict(scale=0.7)),
     "head of 128": lambda: (qkv(1, 1, 20, 40, 128), {}),
@@ -82,6 +86,19 @@ CASES = {
 def test_matches_pytorch(case, backend):
     inputs, options = CASES[case]()
     assert_all_close(run(backend, inputs, **options), oracle(inputs, **options), atol=3e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+@pytest.mark.parametrize("case", [name for name in CASES if name not in ("empty batch", "no keys")])
+def test_the_cpu_path_for_large_inputs_is_the_reference(case, dropout_p, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "_PRODUCTS_WORTH_CROPPING", 0)
+    monkeypatch.setattr(cpu_attention, "_SCORES_THAT_FIT_IN_CACHE", 1)
+    inputs, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, CASES[case]())
+    results = []
+    for backend in ("auto", "reference"):
+        torch.manual_seed(3)
+        results.append(run(backend, inputs, dropout_p=dropout_p, **options))
+    assert_all_close(*results, atol=3e-5, rtol=1e-4)
 
 
 @settings(max_examples=10)

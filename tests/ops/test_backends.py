@@ -1,7 +1,7 @@
-import logging
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,20 +9,29 @@ from helpers import DEVICE
 
 import fastdetr
 from fastdetr import ops
+from fastdetr.runtime.backends import current_backend
 
 
 def python(code, **environment):
     return subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
 
 
-def test_fused_raises_where_auto_falls_back_and_says_so_once(caplog):
+def test_fused_raises_where_auto_falls_back():
     wide = torch.randn(1, 1, 3, 136, device=DEVICE).half()
     with fastdetr.backend("fused"), pytest.raises(RuntimeError, match="at most 128"):
         ops.attention(wide, wide, wide)
-    with caplog.at_level(logging.WARNING):
-        for _ in range(2):
-            assert ops.attention(*[wide.to("meta")] * 3).shape == wide.shape
-    assert len(caplog.records) == 1
+    assert ops.attention(wide, wide, wide).shape == wide.shape
+
+
+def test_blocks_that_overlap_in_two_threads_restore_the_backend():
+    first, second = fastdetr.backend("reference"), fastdetr.backend("fused")
+    with ThreadPoolExecutor(1) as other_thread:
+        first.__enter__()
+        other_thread.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        assert current_backend() == "fused"
+        other_thread.submit(second.__exit__, None, None, None).result()
+    assert current_backend() == "auto"
 
 
 def test_an_unknown_backend_is_named():

@@ -8,7 +8,10 @@ from torchvision.ops import box_convert, generalized_box_iou
 import fastdetr
 from fastdetr import Targets, ops
 
-pytestmark = [pytest.mark.usefixtures("unwritten_is_nan"), pytest.mark.parametrize("backend", ["fused", "reference"])]
+pytestmark = [
+    pytest.mark.usefixtures("unwritten_is_nan"),
+    pytest.mark.parametrize("backend", ["fused", "reference", "auto"]),
+]
 
 
 def oracle(logits, boxes, target, class_cost, cost_giou):

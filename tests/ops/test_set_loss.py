@@ -8,10 +8,12 @@ from torchvision.ops import box_convert, box_iou, generalized_box_iou_loss, sigm
 
 import fastdetr
 from fastdetr import Targets, ops
+from fastdetr.ops.set_loss import OP
+from fastdetr.reference.set_loss import Inputs
 
 pytestmark = pytest.mark.usefixtures("unwritten_is_nan")
-both_backends = pytest.mark.parametrize("backend", ["fused", "reference"])
-KINDS = ["cross_entropy", "softmax_focal", "focal", "varifocal", "iou_bce"]
+every_backend = pytest.mark.parametrize("backend", ["fused", "reference", "auto"])
+KINDS = ["cross_entropy", "softmax_focal", "focal", "varifocal", "iou_bce", "mal"]
 
 
 def problem(counts, group_size, classes, groups=1, layers=2):
@@ -26,6 +28,10 @@ def problem(counts, group_size, classes, groups=1, layers=2):
     targets.coords[targets.padding()], targets.labels[targets.padding()] = torch.nan, -7
     logits = 3 * torch.randn(layers, len(counts), queries, classes, device=DEVICE)
     return logits, random_boxes(layers, len(counts), queries), targets, chosen
+
+
+def all_values(result):
+    return torch.cat([result.terms, result.metrics])
 
 
 def oracle(logits, boxes, targets, chosen, kind):
@@ -55,6 +61,9 @@ def oracle(logits, boxes, targets, chosen, kind):
             )
             / num_boxes
         )
+    elif kind == "mal":
+        weight = p.detach() ** 1.5 * (1 - one_hot) + one_hot
+        loss = F.binary_cross_entropy_with_logits(logits, iou**1.5, weight, reduction="sum") / num_boxes
     else:
         goal = (p.detach() ** 0.25 * iou**0.75).clamp(min=0.01) * one_hot
         loss = -(goal * p.log() + torch.where(one_hot > 0, 1 - goal, p**2) * (1 - p).log()).sum() / num_boxes
@@ -64,7 +73,7 @@ def oracle(logits, boxes, targets, chosen, kind):
 
 
 @pytest.mark.sanitize
-@both_backends
+@every_backend
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=5)
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=3), st.integers(1, 45), st.integers(2, 70), st.integers(1, 2))
@@ -76,18 +85,18 @@ def test_matches_one_hot_formulas(backend, kind, counts, group_size, classes, gr
 
     with fastdetr.backend(backend):
         actual = with_gradients(
-            lambda *inputs: torch.cat(ops.set_loss(*inputs, targets, chosen, class_loss=kind)), (logits, boxes)
+            lambda *inputs: all_values(ops.set_loss(*inputs, targets, chosen, class_loss=kind)), (logits, boxes)
         )
     assert_all_close(actual, with_gradients(expected, (logits.double(), boxes.double())), atol=2e-5, rtol=2e-4)
 
 
-@both_backends
+@every_backend
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_logits_too_far_apart_for_fp32_probabilities(backend, kind):
     logits, boxes, targets, chosen = problem([4, 2], 6, 5, layers=1)
     with fastdetr.backend(backend):
         actual = with_gradients(
-            lambda x: torch.cat(ops.set_loss(x, boxes, targets, chosen, class_loss=kind))[:, 0], [40 * logits]
+            lambda x: all_values(ops.set_loss(x, boxes, targets, chosen, class_loss=kind))[:, 0], [40 * logits]
         )
     expected = with_gradients(
         lambda x: oracle(x[0], boxes[0].double(), targets, chosen[0], kind), [40 * logits.double()]
@@ -134,7 +143,7 @@ def test_a_failed_problem_spoils_its_layer_alone():
         assert terms[:, 1].isnan().all() and grad_logits[1].isnan().all() and grad_boxes[1].isnan().all()
 
 
-@both_backends
+@every_backend
 def test_an_empty_batch_costs_nothing(backend):
     logits, boxes = torch.zeros(0, 5, 4, device=DEVICE), random_boxes(0, 5)
     with fastdetr.backend(backend):
@@ -157,9 +166,84 @@ def test_the_kernel_gives_nan_for_invalid_targets_and_prints_why(capfd, field, i
     logits, boxes, targets, chosen = problem([1, 2], 5, 3)
     getattr(targets, field)[index] = value
     weight = torch.ones(3, device=DEVICE)
-    terms = torch.ops.fastdetr.set_loss(
-        logits, boxes, *targets.tensors(), chosen, None, None, weight, "cross_entropy", 0, 0, True
-    )[0]
+    inputs = Inputs(
+        logits, boxes, *targets.tensors(), chosen, None, weight[0], weight, None, None, "cross_entropy", 0, 0, True
+    )
+    assert OP.reference(inputs)[0].isnan().all()
+    terms, _ = OP.kernel(inputs)
     assert terms.isnan().all()
     if DEVICE.type == "cpu":  # a GPU's output waits in C's buffer
         assert cause in capfd.readouterr().out
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("query", "message"), [(5, r"query 5 is outside 0\.\.4"), (3, "query 3 is paired with several")]
+)
+def test_a_pair_that_cannot_be_is_never_ignored(backend, query, message):
+    logits, boxes, targets, _ = problem([2], 5, 3, layers=1)
+    chosen = torch.tensor([[[3, query, -1, -1]]], device=DEVICE)
+    with fastdetr.backend(backend):
+        if DEVICE.type == "cuda":
+            assert ops.set_loss(logits, boxes, targets, chosen).terms.isnan().all()
+            return
+        with pytest.raises(ValueError, match=message):
+            ops.set_loss(logits, boxes, targets, chosen)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(class_loss="focal", class_weight=torch.ones(3)), "class_weight is for the softmax losses"),
+        (dict(class_targets=torch.ones(3)), "class_targets is for the sigmoid losses"),
+        (dict(class_loss="focal", alpha=-1), "alpha within"),
+        (dict(class_loss="varifocal", giou=False), "needs each pair's IoU"),
+        (dict(pair_weights=torch.ones(3, requires_grad=True)), "detach it"),
+        (dict(pair_weights=torch.ones(7)), "must broadcast"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        ops.set_loss(*problem([1], 5, 3), **options)
+
+
+@every_backend
+@pytest.mark.parametrize("kind", ["focal", "varifocal"])
+def test_pair_weights_and_soft_targets(backend, kind):
+    logits, boxes, targets, chosen = problem([4, 0, 2], 6, 5, layers=1)
+    weights, soft = torch.rand(2, *chosen.shape, device=DEVICE).masked_fill(chosen < 0, torch.nan)
+    where = _, image, _, target = (chosen >= 0).nonzero().unbind(1)
+
+    def expected(logits, boxes):
+        goal = torch.zeros_like(logits[0])
+        goal[image, chosen[where], targets.labels[image, target]] = soft[where]
+        class_loss = sigmoid_focal_loss(logits[0], goal, reduction="sum")
+        if kind == "varifocal":
+            weight = torch.where(goal > 0, goal, 0.75 * logits[0].detach().sigmoid() ** 2)
+            class_loss = F.binary_cross_entropy_with_logits(logits[0], goal, weight, reduction="sum")
+        pair = boxes[0, image, chosen[where]], targets.coords[image, target]
+        giou = generalized_box_iou_loss(*(box_convert(box, "cxcywh", "xyxy") for box in pair), eps=0)
+        l1 = (pair[0] - pair[1]).abs().sum(1)
+        return torch.stack([class_loss, l1 @ weights[where], giou @ weights[where]])[:, None] / 6
+
+    def actual(*inputs):
+        return ops.set_loss(*inputs, targets, chosen, class_loss=kind, pair_weights=weights, class_targets=soft).terms
+
+    with fastdetr.backend(backend):
+        results = [with_gradients(function, (logits, boxes)) for function in (actual, expected)]
+    assert_all_close(*results, atol=2e-5, rtol=2e-4)
+
+
+def test_per_pair_values_are_each_pairs_own_and_differentiable():
+    logits, boxes, targets, chosen = problem([4, 0, 9], 6, 5, groups=2)
+    result = ops.set_loss(logits, boxes.requires_grad_(), targets, chosen, num_boxes=1, per_pair=True)
+    where = layer, image, group, target = (chosen >= 0).nonzero().unbind(1)
+    query = chosen[where] + 6 * group
+    pair = [box_convert(box, "cxcywh", "xyxy") for box in (boxes[layer, image, query], targets.coords[image, target])]
+    assert torch.equal(result.pairs.matched, chosen >= 0)
+    torch.testing.assert_close(result.pairs.iou[where], box_iou(*pair).diag())
+    class_loss = F.cross_entropy(logits[layer, image, query], targets.labels[image, target], reduction="none")
+    torch.testing.assert_close(result.pairs.class_loss[where], class_loss)
+    for own, summed in ((result.pairs.l1, result.loss_bbox), (result.pairs.giou_loss, result.loss_giou)):
+        torch.testing.assert_close(own.sum((1, 2, 3)), summed)
+        torch.testing.assert_close(*(torch.autograd.grad(x.sum(), boxes, retain_graph=True) for x in (own, summed)))

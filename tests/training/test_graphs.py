@@ -56,6 +56,7 @@ def capturable(monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda self: False))
         monkeypatch.setattr(fastdetr.runtime.backends, "_backend", "reference")
+        monkeypatch.setattr(fastdetr.ops.machinery.library, "_is_traced", lambda tensor: True)
 
 
 def batch_of(size, counts):
@@ -123,6 +124,7 @@ def test_the_number_of_graphs_is_bounded():
 def one_rank(rank, store):
     if DEVICE.type == "cpu":
         torch.Tensor.is_cpu = property(lambda self: False)
+        fastdetr.ops.machinery.library._is_traced = lambda tensor: True
     torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     wrapped = [

@@ -1,0 +1,106 @@
+"""Finds the layers to score in a model's outputs, under the keys of DETR, Deformable DETR, DINO and RT-DETR."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdetr.losses.core import Layer
+from fastdetr.losses.matcher import Outputs, coords_key
+from fastdetr.structures.targets import Targets
+
+_PREDICTIONS = ("pred_logits", "pred_boxes", "pred_lines", "pred_masks", "mask_sizes", "mask_source")
+_FURTHER_LAYERS = ("aux_outputs", "enc_outputs", "enc_aux_outputs", "interm_outputs", "dn_aux_outputs")
+# DINO returns the last for plots, and its own criterion does not score it either.
+_DESCRIPTIONS = ("enc_meta", "dn_meta", "interm_outputs_for_matching_pre")
+
+
+def find_layers(outputs: Outputs, targets: Targets, aux_prefix: str = "") -> list[tuple[Layer, Outputs]]:
+    """Lists every layer with the dict that it came from, the last decoder layer first.
+
+    Args:
+        outputs: A model's result.
+        targets: The batch's, for the pairs of denoising queries.
+        aux_prefix: Goes before the number in the suffix of an earlier decoder layer. RT-DETR has "aux_".
+    """
+    found: list[tuple[Layer, Outputs]] = []
+    key = coords_key(outputs)
+
+    def add(suffix: str, source: Outputs, pairs: Tensor | None = None, class_agnostic: bool = False) -> None:
+        found.append((Layer(suffix, source["pred_logits"], source[f"pred_{key}"], pairs, class_agnostic), source))
+
+    add("", outputs)
+    for index, source in enumerate(outputs.get("aux_outputs") or ()):
+        add(f"_{aux_prefix}{index}", source)
+    if outputs.get("interm_outputs"):  # DINO's selected proposals
+        add("_interm", outputs["interm_outputs"])
+
+    encoder = outputs.get("enc_outputs") or ()
+    if isinstance(encoder, Mapping):  # Deformable DETR's proposals only tell objects from background
+        add("_enc", encoder, class_agnostic=True)
+        encoder = ()
+    class_agnostic = bool((outputs.get("enc_meta") or {}).get("class_agnostic"))
+    for index, source in enumerate([*encoder, *(outputs.get("enc_aux_outputs") or ())]):
+        add(f"_enc_{index}", source, class_agnostic=class_agnostic)
+
+    denoising = _denoising_layers(outputs)
+    if denoising:
+        _, first = denoising[0]
+        pairs = denoising_pairs(outputs["dn_meta"], targets, queries=first["pred_logits"].shape[1])
+        for suffix, source in denoising:
+            add(suffix, source, pairs)
+    return found
+
+
+def check_all_known(sources: Sequence[Outputs]) -> None:
+    """Raises for an output that nothing would score, because its head would never learn."""
+    known = (*_PREDICTIONS, *_FURTHER_LAYERS, *_DESCRIPTIONS)
+    for source in sources:
+        for name, value in source.items():
+            if name not in known and value is not None:
+                raise ValueError(
+                    f"SetCriterion does not know the output {name!r}, so nothing would train it; leave it out of the "
+                    f"dict, or score it in a subclass's loss method. The known outputs are {', '.join(known)}"
+                )
+
+
+def _denoising_layers(outputs: Outputs) -> list[tuple[str, Outputs]]:
+    meta = outputs.get("dn_meta")
+    earlier = outputs.get("dn_aux_outputs") or ()
+    if earlier and not meta:
+        raise ValueError("dn_aux_outputs need dn_meta, with dn_num_group and perhaps dn_positive_idx")
+    last = []
+    if meta and "output_known_lbs_bboxes" in meta:  # DINO's
+        last = [("_dn", meta["output_known_lbs_bboxes"])]
+        earlier = meta["output_known_lbs_bboxes"].get("aux_outputs") or ()
+    return [*last, *[(f"_dn_{index}", source) for index, source in enumerate(earlier)]]
+
+
+def denoising_pairs(meta: Mapping[str, Any], targets: Targets, queries: int) -> Tensor:
+    """Returns `query_of_target` [B, G, T] for `queries` denoising queries in G equal groups.
+
+    Args:
+        meta: Has G as `dn_num_group` or `num_dn_group`. With `dn_positive_idx`, that lists each image's queries,
+            group after group. Without it, target j has query j of each group.
+        targets: The batch's.
+        queries: The number of denoising queries, positive and negative.
+    """
+    groups = meta.get("dn_num_group", meta.get("num_dn_group"))
+    if not groups:
+        raise ValueError(f"dn_meta must give the number of groups as dn_num_group or num_dn_group, got {list(meta)}")
+    images, capacity = targets.labels.shape
+    device = targets.labels.device
+    if meta.get("dn_positive_idx") is None:
+        return torch.arange(capacity, device=device).expand(images, groups, capacity)
+
+    filler = targets.labels.new_zeros(groups, capacity)
+    parts = []
+    for positives in meta["dn_positive_idx"]:
+        count = len(positives) // groups
+        parts += [positives.to(device).reshape(groups, count), filler[:, count:]]
+    group_size = queries // groups
+    first_query = torch.arange(0, groups * group_size, group_size, device=device)
+    within_group = (torch.cat(parts, 1) - first_query[:, None]).view(groups, images, capacity).transpose(0, 1)
+    # A query before its group must be reported like one beyond it, and not pass for "unmatched".
+    return within_group.where(within_group >= 0, group_size)
