@@ -2,7 +2,9 @@ import os
 from pathlib import Path
 
 import pytest
+import simulated_gpu
 import torch
+from simulated_gpu.relay import Relay
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -17,9 +19,14 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    if not GPU:
+        config.pluginmanager.register(Relay(config))
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not GPU:
-        pytest.skip("needs a GPU")
+    if item.get_closest_marker("simulated") and not simulated_gpu.ACTIVE:
+        pytest.skip("it needs the simulated GPU's counts or settings")
 
 
 @pytest.fixture(autouse=True)

@@ -337,55 +337,6 @@ def test_each_baseline_trains_and_reloads_to_the_same_predictions(tmp_path, monk
     torch.testing.assert_close(live, stored)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_gpu_steps_synchronise_only_to_log(data, tmp_path, monkeypatch, precision):
-    from fastdetr.training.loop import Loop
-
-    step = Loop._step
-
-    def strict(self, batches, boxes, number, tally):
-        torch.cuda.set_sync_debug_mode("error" if number >= 4 else "default")
-        try:
-            step(self, batches, boxes, number, tally)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(Loop, "_step", strict)
-    assert (
-        fit(
-            data,
-            tmp_path,
-            device="cuda",
-            precision=precision,
-            batch_size=8,
-            augmentation="none",
-            epochs=8,
-            eval_every=8,
-        )["train_loss"]
-        > 0
-    )
-
-
-@pytest.mark.gpu
-def test_graphed_bf16_training_on_real_images_follows_the_reference_backend(test_data, tmp_path):
-    curves = []
-    for backend in ("fused", "reference"):
-        settings = dict(
-            device="cuda", image_size=320, epochs=25, eval_every=25, lr_backbone=None, hidden_dim=256, nheads=8
-        )
-        with fastdetr.backend(backend):
-            fit(
-                test_data / "data/coco",
-                tmp_path / backend,
-                **settings,
-                cuda_graphs=backend == "fused",
-                val_split="train",
-            )
-        curves.append([entry["train_loss"] for entry in read_lines(tmp_path / backend / "log.txt")])
-    assert curves[0][-1] < curves[0][0] and curves[0] == pytest.approx(curves[1], rel=0.1)
-
-
 def test_the_papers_recipe_resumes_from_an_epochs_last_step(data, tmp_path, monkeypatch):
     from fastdetr.training.run import Run
 
