@@ -19,9 +19,13 @@ class _Model:
     """For a DC5 .pth that says so neither in its args nor in its name."""
 
     def overrides(self) -> dict[str, Any]:
-        return ({} if self.image_size is None else {"image_size": self.image_size}) | (
-            {"dilation": True} if self.dilation else {}
-        )
+        """Returns the fields of ModelConfig that were typed."""
+        fields: dict[str, Any] = {}
+        if self.image_size is not None:
+            fields["image_size"] = self.image_size
+        if self.dilation:
+            fields["dilation"] = True
+        return fields
 
 
 @dataclass(kw_only=True)
@@ -55,7 +59,7 @@ class Evaluate(_Inference):
     data: Path
     """A folder of COCO JSON, Pascal VOC or YOLO data."""
     split: str | None = None
-    """By default the validation split, or else the test split."""
+    """By default the validation split, or else the test split, or else the images that the model's run held out."""
     output_dir: Path = Path("evaluation")
 
 

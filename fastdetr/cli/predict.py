@@ -11,7 +11,7 @@ from fastdetr.cli.options import Predict
 from fastdetr.data.images import image_size, read_image
 from fastdetr.data.listing import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, files_under, suffix_of
 from fastdetr.data.masks import encode_masks
-from fastdetr.data.split import some_names
+from fastdetr.data.summary import some_names
 from fastdetr.inference.feeder import ErrorHandler
 from fastdetr.inference.inputs import Inputs
 from fastdetr.inference.predictor import Predictor, Result

@@ -1,3 +1,5 @@
+"""`fastdetr train`."""
+
 import torch.distributed as dist
 
 from fastdetr.training.config import TrainConfig
@@ -5,6 +7,7 @@ from fastdetr.training.trainer import Trainer
 
 
 def run(config: TrainConfig) -> None:
+    """Trains, or only evaluates, and then leaves the process group if a launcher made one."""
     Trainer(config).fit()
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()

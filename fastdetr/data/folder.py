@@ -1,117 +1,108 @@
-"""A dataset on disk: its format, its splits, and a check of its files."""
+"""A dataset's splits by name, whatever its format. selection.py decides what each is used for."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-import numpy as np
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from fastdetr.data import coco, voc, yolo
-from fastdetr.data.images import image_size
-from fastdetr.data.layout import Splits, Wanted, role_of, visible
-from fastdetr.data.split import Split, some_names
-from fastdetr.runtime.log import logger, progress
-
-HELD_OUT_SHARE = 0.1
-_CHECKS_PER_TASK = 256
+from fastdetr.data.finder import ImageFinder
+from fastdetr.data.images import AnyPath
+from fastdetr.data.layout import Layout, Wanted, distinctive_parts, role_of
+from fastdetr.data.listing import IMAGE_SUFFIXES, suffix_of, with_suffix
+from fastdetr.data.split import Split
 
 
-class DataFolder:
-    """`root` may also be one COCO JSON file or a data.yaml. `images_root` is for COCO images kept elsewhere."""
+@dataclass
+class Dataset:
+    """Splits that are read when they are first asked for. `root` is the data folder, if there is one."""
 
-    def __init__(self, root: str | os.PathLike[str], wanted: Wanted, images_root: Path | None = None) -> None:
-        self.root = Path(root)
-        if not self.root.exists():
-            raise FileNotFoundError(f"the data folder {root} does not exist")
-        self.splits = self._find(wanted, images_root)
-        if not self.splits:
-            raise ValueError(f"{root} holds no COCO JSON, Pascal VOC XML or YOLO data.yaml")
+    root: str = ""
+    wanted: Wanted = field(default_factory=Wanted)
+    layout: Layout = field(default_factory=lambda: Layout("python", {}))
+    read_so_far: dict[str, Split] = field(default_factory=dict)
 
-    def _find(self, wanted: Wanted, images_root: Path | None) -> Splits:
-        if self.root.is_file():
-            return (
-                coco.find(self.root, wanted, images_root)
-                if self.root.suffix == ".json"
-                else yolo.find(self.root, wanted)
-            )
-        found = coco.find(self.root, wanted, images_root) or yolo.find(self.root, wanted) or voc.find(self.root, wanted)
-        others = visible(list(self.root.glob("*.json")))
-        return found or (coco.find(others[0], wanted, images_root) if len(others) == 1 else {})
+    def __str__(self) -> str:
+        return self.root or "the data"
+
+    @property
+    def names(self) -> list[str]:
+        """The splits' names, as the dataset has them."""
+        return list(self.layout.readers)
+
+    def add(self, split: Split) -> None:
+        """Adds a split that is already in memory, in place of any of its name."""
+        self.layout.readers[split.name] = lambda _: split
 
     def name_of(self, *wishes: str) -> str | None:
-        """The split for the first wish that has one, by its own name or by its role: train, val or test."""
+        """Returns the split for the first wish that has one: by its name, or by its role (train, val or test)."""
         for wish in wishes:
-            is_role = not wish[-1:].isdigit() and role_of(wish)
-            names = (
-                [wish]
-                if wish in self.splits
-                else [name for name in self.splits if is_role and role_of(name) == is_role]
-            )
+            if wish in self.names:
+                return wish
+            role = None if wish[-1:].isdigit() else role_of(wish)
+            names = [name for name in self.names if name.lower() == wish.lower() or (role and role_of(name) == role)]
             if len(names) > 1:
-                raise ValueError(f"{self.root} has several {wish} splits ({', '.join(names)}); name the one to use")
+                raise ValueError(f"{self} has several {wish} splits ({', '.join(names)}); name the one to use")
             if names:
                 return names[0]
         return None
 
     def read(self, wish: str | None, *defaults: str) -> Split:
-        """With no wish and none of the defaults present, a dataset's only split will do."""
-        only = list(self.splits) if len(self.splits) == 1 else []
+        """Returns the split `wish`. With no wish, it is the first of `defaults` that exists, or the only split."""
+        only = self.names if len(self.names) == 1 else []
         name = self.name_of(wish) if wish else self.name_of(*defaults, *only)
         if name is None:
-            raise ValueError(f"{self.root} has no {wish or defaults[0]} split; it has {', '.join(self.splits)}")
-        split = self.splits[name]()
-        if len(split) == 0:
-            raise ValueError(f"the {name} split of {self.root} has no images")
-        return split
+            asked = wish or " or ".join(defaults) or "single"
+            raise ValueError(f"{self} has no {asked} split; it has {', '.join(self.names)}")
+        if name not in self.read_so_far:
+            split = self.layout.readers[name](self.wanted)
+            if len(split) == 0:
+                raise ValueError(f"the {name} split of {self} has no images")
+            self.read_so_far[name] = split
+        return self.read_so_far[name]
 
 
-def hold_out(split: Split, seed: int) -> tuple[Split, Split]:
-    if len(split) < 2:
-        raise ValueError("there is no validation split, and one image is too few to hold any out")
-    order = np.random.default_rng(seed).permutation(len(split))
-    held = max(1, round(HELD_OUT_SHARE * len(split)))
-    logger.warning(
-        f"there is no validation split, so {held} of the {len(split)} {split.name} images are held out (seed {seed})"
-    )
-    return split.subset(np.sort(order[held:]), split.name), split.subset(np.sort(order[:held]), "held out")
+class DataFolder(Dataset):
+    """A dataset on disk: a folder, one COCO JSON file, a data.yaml or an obj.data.
+
+    `images_root` is for COCO images that are kept elsewhere.
+    """
+
+    def __init__(self, path: AnyPath, wanted: Wanted, images_root: AnyPath | None = None) -> None:
+        path = os.path.normpath(path) if os.pardir not in os.fspath(path) else os.fspath(path)
+        if not os.path.exists(path):
+            raise FileNotFoundError(f"the data folder {path} does not exist")
+        if not os.path.dirname(path) and os.path.isfile(path):
+            path = os.path.join(os.curdir, path)
+        finder = ImageFinder(path if os.path.isdir(path) else _folder_of_file(path))
+        images = finder if images_root in (None, path) else ImageFinder(os.fspath(images_root or ""))
+        layout = next((layout for layout in _layouts(path, finder, images) if layout.readers), None)
+        if layout is None:
+            raise ValueError(
+                f"{path} holds no COCO JSON, no Pascal VOC XML, "
+                "and no YOLO labels with a data.yaml, obj.data or classes.txt"
+            )
+        super().__init__(images.root, wanted, layout)
 
 
-def check(split: Split) -> None:
-    """Reads every image's header, and reports the split's counts and problems."""
-
-    def faults_in(first: int) -> list[Exception]:
-        faults: list[Exception] = []
-        for index in range(first, min(first + _CHECKS_PER_TASK, len(split))):
-            record = split.record(index)
-            try:
-                for path in filter(None, (record.path, record.segments_path)):
-                    image_size(Path(path), record.size)
-            except (OSError, ValueError) as error:
-                faults.append(error)
-        return faults
-
-    starts = range(0, len(split), _CHECKS_PER_TASK)
-    with ThreadPoolExecutor() as pool:
-        faults = [
-            fault
-            for part in progress(pool.map(faults_in, starts), f"check {split.name}", len(starts), delay=2)
-            for fault in part
-        ]
-    if faults:
-        raise type(faults[0])(some_names(map(str, faults), most=3))
-    report(split)
+def _layouts(path: str, finder: ImageFinder, images: ImageFinder) -> Iterator[Layout]:
+    """In the order in which they are preferred. labelImg leaves a classes.txt beside VOC files too."""
+    if os.path.isfile(path):
+        yield coco.one_file(path, images) if suffix_of(path) == ".json" else yolo.one_file(path, finder)
+        return
+    yield coco.find(finder, images)
+    yield yolo.find_yaml(finder)
+    yield voc.find(finder)
+    yield yolo.find_darknet(finder)
 
 
-def report(split: Split) -> None:
-    counts = split.object_counts()
-    per_class = np.bincount(split.labels[split.all_objects()], minlength=len(split.classes.names))
-    classes = some_names(
-        (f"{split.classes.names[label]} {per_class[label]}" for label in np.argsort(-per_class, kind="stable")), 8
-    )
-    empty = np.count_nonzero(counts == 0)
-    logger.info(
-        f"{split.name}: {len(split)} images ({empty} empty), "
-        f"{counts.sum()} objects (up to {counts.max()} an image): {classes}"
-    )
-    if split.problems:
-        logger.warning(f"{split.name}: {'; '.join(split.problems)}")
+def _folder_of_file(path: str) -> str:
+    """A COCO file is often in a folder of its own, beside that of its images."""
+    folder = os.path.dirname(path)
+    if suffix_of(path) != ".json":
+        return folder
+    above = os.path.normpath(os.path.join(folder, os.pardir))
+    usual = ("images", "data", coco.split_name(os.path.basename(path)))
+    is_generic = not distinctive_parts(os.path.basename(os.path.abspath(folder)))
+    if not (is_generic or any(os.path.isdir(os.path.join(above, name)) for name in usual)):
+        return folder
+    return folder if with_suffix(ImageFinder(folder).files, IMAGE_SUFFIXES) else above

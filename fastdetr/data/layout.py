@@ -1,17 +1,28 @@
-"""What the readers of all formats share."""
+"""What the readers of all formats share: how splits and folders are named, and what a reader hands back."""
 
 import re
+import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Literal
 
-from fastdetr.data.listing import IMAGE_SUFFIXES, files_under, suffix_of
 from fastdetr.data.split import Split
 
-# A split's name in the dataset, such as "val2017", and a function that reads it.
-Splits = dict[str, Callable[[], Split]]
-_ROLES = {"train": "train", "training": "train", "trainval": "trainval", "test": "test", "testing": "test"}
-_ROLES |= dict.fromkeys(("val", "valid", "validation"), "val")
+Role = Literal["train", "trainval", "val", "test"]
+UNNAMED_SPLIT = "all"
+_ROLES: dict[str, Role] = {
+    "train": "train",
+    "training": "train",
+    "trainval": "trainval",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages"}
+# Names that say what kind of file a folder holds, and nothing about which ones.
+_GENERIC_FOLDERS = IMAGE_FOLDERS | {"annotations", "annotation", "labels", "xml", "xmls", "data", "", ".", ".."}
 
 
 @dataclass(frozen=True)
@@ -24,31 +35,35 @@ class Wanted:
     remove_difficult: bool = False
 
 
+Reader = Callable[[Wanted], Split]
+
+
+@dataclass
+class Layout:
+    """What one format's reader has found in a folder."""
+
+    format: str
+    readers: dict[str, Reader]  # by the split's name in the dataset, such as "val2017"
+    remarks: list[str] = field(default_factory=list)  # on files that belong to no split
+    sources: dict[str, str] = field(default_factory=dict)  # the file that lists a split, where there is one
+
+
+def role_of(name: str) -> Role | None:
+    """Returns what a split called `name` is for, if the name says so."""
+    return _ROLES.get(name.lower().rstrip("0123456789"))
+
+
 def split_word(text: str) -> str | None:
-    """The word in a file's or folder's name that names a split, such as "val2017"."""
+    """Returns the last word of a file's or folder's name that names a split, such as "val2017"."""
     words = re.findall(r"[A-Za-z]+\d*", text)
     return next((word for word in reversed(words) if role_of(word)), None)
 
 
-def role_of(name: str) -> str | None:
-    return _ROLES.get(name.lower().rstrip("0123456789"))
+def folded(name: str) -> str:
+    """Returns a name as the most lenient file system compares it: without case, and with accents composed."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
-def images_under(folder: Path) -> list[Path]:
-    files = files_under(folder) if folder.is_dir() else []
-    return [Path(path) for path in files if suffix_of(path) in IMAGE_SUFFIXES]
-
-
-def visible(paths: list[Path]) -> list[Path]:
-    return sorted(
-        path for path in paths if not path.name.startswith(".") and not path.parent.name.startswith((".", "__MACOSX"))
-    )
-
-
-def lines_of(path: Path) -> list[tuple[int, str]]:
-    """The lines of a text file that are not blank, with their numbers."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    return [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+def distinctive_parts(folder: str) -> tuple[str, ...]:
+    """Returns the folded names along a folder's path, without generic ones such as `images`."""
+    return tuple(part for part in re.split(r"[\\/]", folded(folder)) if part not in _GENERIC_FOLDERS)

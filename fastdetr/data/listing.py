@@ -1,9 +1,13 @@
-"""The files under a folder. Paths are plain strings here, since pathlib takes seconds at COCO's size."""
+"""The files under a folder, and the lines of a text file.
+
+Paths are plain strings in this package, since pathlib takes seconds at COCO's size.
+"""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fastdetr.data.images import AnyPath
+from fastdetr.runtime.log import warn_once
 
 _JPEG_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2"}
 _OTHER_SUFFIXES = {".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".gif", ".tga"}
@@ -14,7 +18,29 @@ UNREADABLE_SUFFIXES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef",
 
 def suffix_of(path: str) -> str:
     """Returns a file's suffix in lower case, with its dot."""
-    return os.path.splitext(path)[1].lower()
+    dot = path.rfind(".")
+    return path[dot:].lower() if dot > path.rfind(os.sep) else ""
+
+
+def stem_of(path: str) -> str:
+    """Returns a file's name without its folder and suffix."""
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def with_suffix(paths: Iterable[str], suffixes: Iterable[str]) -> list[str]:
+    """Returns the paths that end in one of these lower-case suffixes, in any case."""
+    endings = tuple(suffixes)
+    return [path for path in paths if path.lower().endswith(endings)]
+
+
+def lines_of(path: str) -> list[tuple[int, str]]:
+    """Returns the lines of a UTF-8 text file that are not blank, stripped, each with its number from 1."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            lines = [line.strip() for line in file]
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
 def files_under(folder: AnyPath) -> list[str]:
@@ -26,9 +52,13 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
     real_path = os.path.realpath(folder)
     if real_path in above:  # a link back to a folder that is being walked
         return
-    with os.scandir(folder) as entries:
-        # A leading dot marks macOS's resource forks, among other things.
-        visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+    try:
+        with os.scandir(folder) as entries:
+            # A leading dot marks macOS's resource forks, among other things.
+            visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+    except PermissionError:  # such as a disk's lost+found
+        warn_once(f"left the folder {folder} unread, since there is no permission to open it")
+        return
     for entry in visible:
         if entry.is_dir():
             yield from _walk(entry.path, above | {real_path})

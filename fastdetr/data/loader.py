@@ -4,7 +4,6 @@ import random
 import signal
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,34 +26,39 @@ from fastdetr.data.proposals import proposals_for
 from fastdetr.data.split import Split
 from fastdetr.structures.batch import Batch
 
+Target = dict[str, Tensor]
+Transforms = Callable[[Tensor, Target], tuple[object, Target]]
+
 
 @dataclass
 class Samples(Dataset):
+    """A Dataset whose items are whole batches, asked for as (epoch, the images' indices)."""
+
     split: Split
     label_of_class: Tensor  # the model's label for each of the split's classes, or -1
     augmentation: Augmentation
     seed: int = 0
     masks: bool = False
     proposals: bool = False
-    # A user's own, in the style of transforms.v2. They run before the resize.
-    transforms: Callable[..., Any] | None = None
+    transforms: Transforms | None = None  # a user's own, in the style of transforms.v2; they run before the resize
     graph_grid: int | None = None
 
     def plan(self, epoch: int, index: int, size: Size) -> Plan:
+        """Returns an image's augmentation in one epoch."""
         return self.augmentation.plan(size, random.Random(self._seed(epoch, index)))
 
     def steps(self, epoch: int, images_per_step: int, grid: int | None) -> list[list[int]]:
-        """The images of each step, grouped by augmented size unless `grid` is None. As in the original,
-        a random remainder is left out; a dataset smaller than one step repeats."""
+        """Returns the images of each step, grouped by their augmented size unless `grid` is None.
+
+        As in the original, a random remainder is left out. A dataset that is smaller than one step repeats.
+        """
         rng = np.random.default_rng([self.seed, epoch])
-        order = np.resize(
-            rng.permutation(len(self.split)), max(1, len(self.split) // images_per_step) * images_per_step
-        )
+        steps = max(1, len(self.split) // images_per_step)
+        order = np.resize(rng.permutation(len(self.split)), steps * images_per_step)
         if grid is not None:
-            order = order[
-                by_size([self.plan(epoch, index, self.split.size(index)).size for index in order.tolist()], grid)
-            ]
-        return rng.permutation(order.reshape(-1, images_per_step)).tolist()
+            sizes = [self.plan(epoch, index, self.split.size(index)).size for index in order.tolist()]
+            order = order[by_size(sizes, grid)]
+        return rng.permutation(order.reshape(steps, images_per_step)).tolist()
 
     def __getitem__(self, request: tuple[int, Sequence[int]]) -> Batch | Exception:
         epoch, indices = request
@@ -62,14 +66,19 @@ class Samples(Dataset):
             images, targets = zip(*(self._sample(epoch, index) for index in indices), strict=True)
         except (OSError, ValueError, ImportError) as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
-        sizes = [self.split.size(index) for index in indices]
-        fixed_size = self.augmentation.config.fixed_input_size
-        return collate(images, targets, sizes, list(indices), self.graph_grid, fixed_size)
+        return collate(
+            images,
+            targets,
+            original_sizes=[self.split.size(index) for index in indices],
+            indices=list(indices),
+            grid=self.graph_grid,
+            fixed_size=self.augmentation.config.fixed_input_size,
+        )
 
     def _seed(self, epoch: int, index: int) -> int:
         return hash((self.seed, epoch, index)) % 2**63
 
-    def _sample(self, epoch: int, index: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def _sample(self, epoch: int, index: int) -> tuple[Tensor, Target]:
         key = self.split.key
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._seed(epoch, index))
@@ -80,7 +89,8 @@ class Samples(Dataset):
             pixels = apply_to_pixels(image, plan)
         labels = self.label_of_class[target["labels"]]
         known = labels >= 0
-        coords, kept = (apply_to_boxes if key == "boxes" else apply_to_lines)(target[key][known], plan)
+        apply_to_coords = apply_to_boxes if key == "boxes" else apply_to_lines
+        coords, kept = apply_to_coords(target[key][known], plan)
         result = {"labels": labels[known][kept], key: coords}
         if self.masks:
             result["masks"] = apply_to_pixels(target["masks"][known][kept], plan)
@@ -89,21 +99,18 @@ class Samples(Dataset):
         return pixels, result
 
 
-def _transformed(
-    transforms: Callable[..., Any], image: Tensor, target: dict[str, Tensor]
-) -> tuple[Tensor, dict[str, Tensor]]:
+def _transformed(transforms: Transforms, image: Tensor, target: Target) -> tuple[Tensor, Target]:
     canvas = image.shape[1], image.shape[2]
-    wrappers: dict[str, Callable[[Tensor], Tensor]] = {
-        "boxes": lambda boxes: tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=canvas),
-        "lines": lambda lines: tv_tensors.KeyPoints(lines.view(-1, 2, 2), canvas_size=canvas),
-        "masks": lambda masks: tv_tensors.Mask(masks.to(torch.uint8)),
-    }
-    image, changed = transforms(
-        tv_tensors.Image(image), {name: wrappers.get(name, torch.clone)(values) for name, values in target.items()}
-    )
-    return as_pixels(image), {
-        name: changed[name].as_subclass(Tensor).to(values.dtype) for name, values in target.items()
-    }
+    wrapped = {"labels": target["labels"].clone()}
+    if "boxes" in target:
+        wrapped["boxes"] = tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", canvas_size=canvas)
+    if "lines" in target:
+        wrapped["lines"] = tv_tensors.KeyPoints(target["lines"].view(-1, 2, 2), canvas_size=canvas)
+    if "masks" in target:
+        wrapped["masks"] = tv_tensors.Mask(target["masks"].to(torch.uint8))
+    new_image, changed = transforms(tv_tensors.Image(image), wrapped)
+    new_target = {name: changed[name].as_subclass(Tensor).to(values.dtype) for name, values in target.items()}
+    return as_pixels(new_image), new_target
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:
@@ -114,7 +121,7 @@ def _leave_signals_to_the_trainer(worker: int) -> None:
 def load(
     samples: Samples, epoch: int, batches: list[list[int]], workers: int, pin: bool
 ) -> Generator[Batch, None, None]:
-    """Close the generator to stop its workers."""
+    """Yields a Batch for each list of indices in `batches`. Close the generator to stop its workers."""
     loader = DataLoader(
         samples,
         batch_size=None,
@@ -124,12 +131,13 @@ def load(
         worker_init_fn=_leave_signals_to_the_trainer,
         generator=torch.Generator(),  # or it draws from the one that dropout uses
     )
-    iterator: Any = iter(loader)
+    iterator = iter(loader)
     try:
         for batch in iterator:
             if isinstance(batch, Exception):
                 raise batch
             yield batch
     finally:
-        if workers:
-            iterator._shutdown_workers()
+        # Otherwise they stop when the iterator is freed, which a traceback can put off. There is no public way.
+        if shut_down := getattr(iterator, "_shutdown_workers", None):
+            shut_down()

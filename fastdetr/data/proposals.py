@@ -13,16 +13,18 @@ from torchvision.transforms.v2 import functional
 from fastdetr.data.sizing import resized
 
 MOST_PROPOSALS = 2000
-_SEARCH_SIZE, _SEARCH_MAX_SIZE = 375, 500
+_SEARCH_SIZE = 375
+_SEARCH_MAX_SIZE = 500
 
 
 def proposals_for(pixels: Tensor) -> Tensor:
-    """Pixel corners [N, 4]."""
+    """Returns the proposed regions of a uint8 image [3, H, W], as pixel corners [N, 4]."""
     size = pixels.shape[1], pixels.shape[2]
     small = functional.resize(pixels, list(resized(size, min(_SEARCH_SIZE, *size), _SEARCH_MAX_SIZE)))
     image = np.ascontiguousarray(small.permute(1, 2, 0).numpy()[..., ::-1])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastdetr", "proposals")
-    cached = folder / f"{hashlib.sha256(image.tobytes() + bytes(str(image.shape), 'ascii')).hexdigest()}.npy"
+    digest = hashlib.sha256(image.tobytes() + str(image.shape).encode()).hexdigest()
+    cached = folder / f"{digest}.npy"
     if not cached.exists():
         boxes = _search(image)
         folder.mkdir(parents=True, exist_ok=True)
@@ -30,9 +32,8 @@ def proposals_for(pixels: Tensor) -> Tensor:
             np.save(file, boxes)
         Path(file.name).replace(cached)
     corner, extent = torch.from_numpy(np.load(cached)).float().chunk(2, 1)
-    return torch.cat([corner, corner + extent], 1) * torch.tensor(
-        [size[1] / image.shape[1], size[0] / image.shape[0]] * 2
-    )
+    scale = torch.tensor([size[1] / image.shape[1], size[0] / image.shape[0]])
+    return torch.cat([corner * scale, (corner + extent) * scale], 1)
 
 
 def _search(image: np.ndarray) -> np.ndarray:

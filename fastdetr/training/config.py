@@ -1,10 +1,16 @@
 """The trainer's settings, which are also the flags of `fastdetr train`. No torch here."""
 
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 from fastdetr.config import LossConfig
+
+_LOWEST_VALUES = {
+    0: ("lr", "lr_backbone", "lr_class_head", "weight_decay", "warmup_steps", "num_workers", "seed", "start_epoch"),
+    1: ("epochs", "batch_size", "accumulation_steps", "lr_drop", "eval_every", "log_every", "image_size"),
+}
 
 
 @dataclass(kw_only=True)
@@ -29,6 +35,7 @@ class TrainConfig(LossConfig):
     accumulation_steps: int = 1
     """Forward passes per optimiser step."""
     train_split: str | None = None
+    """By default the split named train, or else the one that is not meant for scoring."""
     val_split: str | None = None
     """Without a validation split, a tenth of the training images is held out."""
     augmentation: Literal["full", "flips", "none"] | None = None
@@ -58,7 +65,7 @@ class TrainConfig(LossConfig):
     """Recompute activations to save memory. It turns CUDA graphs off."""
     num_workers: int | None = None
     resume: str | None = None
-    """A run's folder, or a checkpoint of ours or of the original DETR. Settings may differ from that run's."""
+    """A run's folder, or a checkpoint of ours or of the original DETR. A run keeps the settings not given."""
     eval: bool = False
     """Only evaluate: `resume`, `weights`, or else the best model in `output_dir`."""
     eval_every: int = 1
@@ -98,24 +105,57 @@ class TrainConfig(LossConfig):
     """As in the original, the launcher's WORLD_SIZE overrides it."""
     dist_url: str = "env://"
 
+    def __new__(cls, **settings: object) -> Self:
+        config = super().__new__(cls)
+        # `ema=0` and no `ema` look alike later, but only the first changes a resumed run. A copy names all fields.
+        is_copy = len(settings) == len(dataclasses.fields(cls))
+        vars(config)["_named"] = set() if is_copy else set(settings)
+        return config
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("data", "output_dir", "coco_path", "coco_panoptic_path"):
-            setattr(self, name, Path(getattr(self, name)) if getattr(self, name) else None)
+            value = getattr(self, name)
+            setattr(self, name, Path(value) if value else None)
         for name in ("weights", "backbone_weights", "resume", "frozen_weights"):
-            setattr(self, name, str(getattr(self, name)) if getattr(self, name) else None)
+            value = getattr(self, name)
+            setattr(self, name, str(value) if value else None)
+
+    def given(self) -> dict[str, Any]:
+        """Returns the settings that were named when this was made, or that differ from their defaults."""
+        settings = {}
+        for setting in dataclasses.fields(self):
+            value = getattr(self, setting.name)
+            if value is not None and (setting.name in vars(self)["_named"] or value != setting.default):
+                settings[setting.name] = value
+        return settings
 
     def check(self) -> None:
-        lowest = dict.fromkeys(("epochs", "batch_size", "accumulation_steps", "lr_drop", "eval_every", "log_every"), 1)
-        lowest |= dict.fromkeys(
-            ("lr", "lr_backbone", "weight_decay", "warmup_steps", "num_workers", "seed", "start_epoch"), 0
-        )
-        for name, bound in lowest.items():
-            if getattr(self, name) is not None and not getattr(self, name) >= bound:
-                raise ValueError(f"{name} must be at least {bound}, got {getattr(self, name)}")
+        """Raises a ValueError for a setting that is out of range, or that contradicts another."""
+        super().__post_init__()  # a field may have been assigned since
+        for bound, names in _LOWEST_VALUES.items():
+            for name in names:
+                value = getattr(self, name)
+                if value is not None and not value >= bound:
+                    raise ValueError(f"{name} must be at least {bound}, got {value}")
         if not 0 <= self.ema < 1:
             raise ValueError(f"ema must be within [0, 1), got {self.ema}")
         if self.data and self.coco_path:
             raise ValueError("give either data, to fine-tune, or coco_path, for the paper's recipe")
         if self.frozen_weights and not self.masks:
             raise ValueError("frozen_weights trains only the mask head, so it needs masks")
+
+
+@dataclass(kw_only=True)
+class ResolvedConfig(TrainConfig):
+    """A TrainConfig that its recipe has completed, so that none of these is None. `recipes.completed` makes one."""
+
+    epochs: int = field()
+    batch_size: int = field()
+    augmentation: Literal["full", "flips", "none"] = field()
+    optimizer: Literal["adamw", "sgd"] = field()
+    lr: float = field()
+    lr_backbone: float = field()
+    lr_class_head: float = field()
+    weight_decay: float = field()
+    clip_max_norm: float = field()

@@ -1,219 +1,215 @@
-import argparse
-import dataclasses
+"""One run of training, from its data to its last checkpoint."""
+
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from fastdetr.data.augmentation import Augmentation
-from fastdetr.data.loader import Samples, load
-from fastdetr.data.split import Split, some_names
-from fastdetr.evaluation.report import Report
-from fastdetr.inference.evaluate import evaluate, labels_of_classes, write_report
-from fastdetr.inference.predictor import Predictor
-from fastdetr.models import storage
+from fastdetr.data.loader import Transforms
+from fastdetr.data.summary import some_names
 from fastdetr.models.detector import Detector
 from fastdetr.runtime.devices import pick_dtype
+from fastdetr.runtime.files import JsonObject
 from fastdetr.runtime.log import logger
-from fastdetr.training import logs as log_files
+from fastdetr.training import logs, run_data, starting_model, stored_settings
+from fastdetr.training.checkpoint import Checkpoint, Position, contents_of
+from fastdetr.training.config import ResolvedConfig, TrainConfig
 from fastdetr.training.loop import Loop
 from fastdetr.training.objective import Objective
 from fastdetr.training.ranks import Ranks
-from fastdetr.training.recipes import completed
-from fastdetr.training.run_folder import RunFolder, resolve_checkpoint
-from fastdetr.training.setup import read_data, starting_model
-from fastdetr.training.signals import deferred_signals, stop
-from fastdetr.training.tally import Position
-from fastdetr.weights.tensors import load_exactly, read_file, state_of
+from fastdetr.training.run_folder import RunFolder
+from fastdetr.training.signals import Signals
+from fastdetr.training.validation import Validation, samples_for
+from fastdetr.weights.tensors import load_exactly, state_of
 
 
-@dataclasses.dataclass
-class Run:
-    """One stage of training, from its data to its last checkpoint."""
+class UserParts(NamedTuple):
+    """The objects that a Trainer was given beside its config."""
 
-    config: Any
     model: Detector | None
-    data: tuple[Any, Any]
-    transforms: Callable[..., Any] | None
+    data: run_data.UserData
+    transforms: Transforms | None
     backbone: nn.Module | None
 
-    def __post_init__(self) -> None:
-        self.config = completed(self.config)
-        self.ranks = Ranks(self.config.device, self.config.dist_url)
 
-    def _prepare(self, checkpoint: Path | None) -> Detector:
-        config = self.config
-        self.train_split, self.val_split = read_data(config, *self.data)
+def placed(model: Detector, config: TrainConfig, ranks: Ranks) -> Detector:
+    """Returns the model on this rank's device, with its config up to date and at the wanted image size."""
+    model.to(ranks.device)
+    model.config = model.live_config()
+    if config.image_size:
+        model.config = model.config.changed(image_size=config.image_size)
+    return model
+
+
+class Run:
+    """Making one checks the folder, the data and the classes, and writes nothing. `train` does the rest."""
+
+    def __init__(self, config: ResolvedConfig, folder: RunFolder, parts: UserParts, ranks: Ranks) -> None:
+        self.config = config
+        self.folder = folder
+        self.ranks = ranks
+        self.signals = Signals()
+        path = folder.checkpoint_to_continue(config)
+        checkpoint = None if path is None else Checkpoint(path)
+        self.selection = run_data.select(config, parts.data, checkpoint)
         torch.manual_seed(config.seed)
-        if self.model is None:
-            self.model = starting_model(config, self.train_split, self.backbone, checkpoint)
-        elif checkpoint is not None:
-            load_exactly(self.model, state_of(read_file(checkpoint)), checkpoint)
-        model = self.model.to(self.ranks.device)
-        model.config = model.live_config()
-        if config.image_size:
-            model.config = model.config.changed(image_size=config.image_size)
+        self.model = placed(self._model(parts, checkpoint), config, ranks)
+        self.loop = self._loop(parts.transforms)
+        self.position = self._position(checkpoint)
+        self.validation = Validation(self.loop, self.selection, folder, self.position)
+
+        self.continues_own_checkpoint = path == folder.checkpoint
+        if self.continues_own_checkpoint:
+            self.validation.take_logged_scores(logs.read_lines(folder.log))
+        else:
+            self.position.best = None  # that model is in another folder
+        self.best_is_stale = self._best_is_stale()
+        self.position.best_was_scored_on = self.validation.digest
+        ranks.wait()  # every rank has seen the folder as it was
+
+    def train(self, before_first_step: Callable[[], None] | None = None) -> JsonObject:
+        """Trains the remaining epochs, and returns the last line of the log.
+
+        `before_first_step` is called on the first rank, if there is anything left to train.
+        """
+        position = self.position
+        has_epochs_left = position.epoch < self.config.epochs
+        if not (has_epochs_left or position.awaits_validation or self.best_is_stale):
+            return self._already_finished()
+        run_logs = None
+        if self.ranks.is_first:
+            if before_first_step is not None and has_epochs_left:
+                before_first_step()
+            run_logs = self._open_folder()
+
+        if self.best_is_stale:
+            self.validation.choose_best_again()
+        with self.signals.deferred():
+            if self.best_is_stale or (position.awaits_validation and not self.continues_own_checkpoint):
+                self._save_last()
+            self._validate_if_due(run_logs)
+            while position.epoch < self.config.epochs:
+                self._train_epoch(run_logs)
+                self._validate_if_due(run_logs)
+        logger.info(f"done: the best model is in {self.folder.best}")
+        return position.history[-1] if position.history else {}
+
+    def _model(self, parts: UserParts, checkpoint: Checkpoint | None) -> Detector:
+        train = self.selection.train
+        if parts.model is not None:
+            if checkpoint is not None:
+                load_exactly(parts.model, state_of(checkpoint.contents), checkpoint.path)
+            return parts.model
+        if checkpoint is None:
+            return starting_model.new_model(self.config, train, parts.backbone)
+        model = starting_model.stored_model(self.config, checkpoint.path, parts.backbone)
+        starting_model.take_class_ids(model, self.config, train)
         return model
 
-    def evaluate_only(self) -> dict[str, Any]:
-        model = self._prepare(resolve_checkpoint(self.config.resume) if self.config.resume else None)
-        report, _ = self._evaluate(model)
-        logger.info(report.summary())
-        if self.config.output_dir and self.ranks.is_first:
-            write_report(report, self.config.output_dir)
-        return log_files.metric_entries(report.metrics)
-
-    def train(self) -> dict[str, Any]:
-        config, self.folder = self.config, RunFolder(self.config)
-        checkpoint = self.folder.checkpoint_to_continue()
-        self.loop = self._make_loop(self._prepare(checkpoint))
-        position = self.position = self._restore(checkpoint)
-        self.ranks.wait()  # every rank has seen the folder as it was
-        if position.epoch >= config.epochs:
-            logger.warning(
-                f"this run has already finished its {config.epochs} epochs; "
-                "to go on, pass it as resume with more epochs"
-            )
-            if (
-                self.ranks.is_first
-                and checkpoint == self.folder.checkpoint
-                and position.history != log_files.read_lines(self.folder.path / "log.txt")
-            ):
-                log_files.write_lines(self.folder.path / "log.txt", position.history)
-            return position.history[-1] if position.history else {}
-        self.logs = None
-        if self.ranks.is_first:
-            self.folder.claim()
-            self.logs = log_files.Logs(self.folder.path, self.loop.step_number(position), config.tensorboard)
-        with deferred_signals() as signals:
-            while position.epoch < config.epochs:
-                for stopping in self.loop.run_epoch(position, signals, self.logs):
-                    self._save_last()
-                    if stopping:
-                        stop(signals)
-                self._end_epoch()
-            if signals:
-                stop(signals)
-        logger.info(f"done: the best model is in {self.folder.path / 'best'}")
-        return position.history[-1]
-
-    def _make_loop(self, model: Detector) -> Loop:
+    def _loop(self, transforms: Transforms | None) -> Loop:
         config = self.config
+        model = self.model
         if config.frozen_weights:
             model.get_submodule("detr").requires_grad_(False)
         if config.lr_backbone == 0:
             model.resnet().requires_grad_(False)
         model.set_activation_checkpointing(config.activation_checkpointing)
-        samples = self._samples(model, self.train_split, config.augmentation)
-        samples.transforms = self.transforms
-        unknown = [
-            name for name, label in zip(samples.split.classes.names, samples.label_of_class, strict=True) if label < 0
-        ]
+
+        samples = samples_for(model, self.selection.train, config.augmentation, config.seed)
+        samples.transforms = transforms
+        names = samples.split.classes.names
+        unknown = [name for name, label in zip(names, samples.label_of_class, strict=True) if label < 0]
         if unknown:
             raise ValueError(
-                f"the model has no class for {some_names(unknown)}; load it with class_names set to the data's"
+                f"the model has no class for {some_names(unknown)}; start a new run from its weights, "
+                "or load it with class_names set to the data's"
             )
+        criterion = model.build_criterion(config).to(self.ranks.device)
         dtype = pick_dtype(config.precision, self.ranks.device, training=True)
-        return Loop(
-            config, Objective(model, model.build_criterion(config).to(self.ranks.device), dtype), samples, self.ranks
-        )
+        return Loop(config, Objective(model, criterion, dtype), samples, self.ranks)
 
-    def _samples(self, model: Detector, split: Split, augmentation: str) -> Samples:
-        labels = torch.tensor(labels_of_classes(split.classes, model.config))
-        recipe = Augmentation.named(augmentation, model.config, lines=split.key == "lines")
-        return Samples(split, labels, recipe, self.config.seed, model.config.masks, model.needs_proposals)
-
-    def _restore(self, checkpoint: Path | None) -> Position:
+    def _position(self, checkpoint: Checkpoint | None) -> Position:
         position = Position(epoch=self.config.start_epoch)
-        state = read_file(checkpoint) if checkpoint else {}
-        if "optimizer" in state:
-            self.loop.optimization.load_state_dict(state)
-            position = Position(**state["position"]) if "position" in state else Position(epoch=state["epoch"] + 1)
-            if "position" not in state:
-                position.history = log_files.read_lines(self.folder.path / "log.txt")
-            if checkpoint != self.folder.checkpoint:
-                position.best = None  # that model is in another folder
-            if (
-                position.images_per_step != self.loop.images_per_step
-            ):  # the steps have changed, so the epoch starts over
-                position.step_in_epoch, position.sums, position.counted_steps = 0, {}, 0
-            logger.info(f"resuming from {checkpoint} after {position.epoch} epochs and {position.step_in_epoch} steps")
+        train_images = len(self.selection.train)
+        if checkpoint is not None and checkpoint.has_optimizer:
+            self.loop.optimization.load_state_dict(checkpoint.contents)
+            position = checkpoint.position()
+            if checkpoint.settings is None:  # the original keeps its history only in its log
+                position.history = logs.read_lines(self.folder.log)
+            has_same_steps = (
+                position.images_per_step == self.loop.images_per_step
+                and position.train_images in (None, train_images)
+                and position.step_in_epoch <= self.loop.steps_per_epoch
+            )
+            if not has_same_steps:
+                position.restart_epoch()
+            logger.info(
+                f"resuming from {checkpoint.path} after {position.epoch} epochs and {position.step_in_epoch} steps"
+            )
         position.images_per_step = self.loop.images_per_step
+        position.train_images = train_images
         return position
 
-    def _kept_model(self) -> Detector:
-        return self.loop.optimization.averaged or self.loop.objective.model
+    def _best_is_stale(self) -> bool:
+        """Whether `position.best` is no longer the score of `best/` on the validation images."""
+        if not self.folder.best.exists():
+            return self.position.best is not None
+        if not self.continues_own_checkpoint:
+            return True
+        if self.position.best_was_scored_on is None:  # release 0.1 did not say
+            settings = self.folder.settings()
+            return settings is None or bool(stored_settings.differences(settings, self.config))
+        return self.position.best_was_scored_on != self.validation.digest
+
+    def _already_finished(self) -> JsonObject:
+        logger.warning(
+            f"this run has already finished its {self.config.epochs} epochs; "
+            "to go on, pass it as resume with more epochs"
+        )
+        history = self.position.history
+        if self.ranks.is_first and self.continues_own_checkpoint and history != logs.read_lines(self.folder.log):
+            logs.write_lines(self.folder.log, history)
+        return history[-1] if history else {}
+
+    def _open_folder(self) -> logs.Logs:
+        if not self.continues_own_checkpoint:  # otherwise its settings change with its next checkpoint
+            self.folder.write_settings(self.config, self.selection.record)
+        self.folder.renumber_best(self.model.config.class_ids)
+        return logs.Logs(self.folder, self.position, self.loop.step_number(self.position), self.config.tensorboard)
+
+    def _train_epoch(self, run_logs: logs.Logs | None) -> None:
+        position = self.position
+        for stopping in self.loop.run_epoch(position, self.signals, run_logs):
+            self._save_last()
+            if stopping:
+                self.signals.stop()
+        position.history.append(
+            {
+                "train_lr": self.loop.rate(position),
+                **logs.loss_entries("train", position.means(), self.loop.loss_weights),
+                "epoch": position.epoch,
+                "n_parameters": sum(parameter.numel() for parameter in self.loop.optimization.parameters),
+            }
+        )
+        position.next_epoch()
+        if position.epoch % self.config.eval_every == 0 or position.epoch == self.config.epochs:
+            position.awaits_validation = True
+            self._save_last()
+
+    def _validate_if_due(self, run_logs: logs.Logs | None) -> None:
+        if self.position.awaits_validation:
+            with self.signals.immediate():
+                self.validation.run(run_logs)
 
     def _save_last(self) -> None:
         if self.ranks.is_first:
-            model = self.loop.objective.model
-            state = {
-                "model": model.state_dict(),
-                **self.loop.optimization.state_dict(self.position.epoch),
-                "epoch": self.position.epoch - 1,
-                "args": argparse.Namespace(**self.folder.settings),
-                "config": storage.stored_config(model.live_config()),
-                "position": dataclasses.asdict(self.position),
-            }
-            self.folder.save("last", self._kept_model(), state)
-        self.loop.saved_at = time.monotonic()
-
-    def _evaluate(self, model: Detector) -> tuple[Report, Predictor]:
-        # The weights change between evaluations, so graphs would have to be captured anew each time.
-        predictor = Predictor(model, device=self.ranks.device, precision=self.config.precision, cuda_graphs=False)
-        return evaluate(predictor, self.val_split, self.ranks.host_group), predictor
-
-    def _end_epoch(self) -> None:
-        config, position, step = self.config, self.position, self.loop.step_number(self.position)
-        weights = getattr(self.loop.objective.criterion, "weight_dict", {})
-        entry: dict[str, Any] = {
-            "train_lr": self.loop.rate(position),
-            **log_files.loss_entries("train", position.means(), weights),
-        }
-        trained = sum(parameter.numel() for parameter in self.loop.optimization.parameters)
-        closing = {"epoch": position.epoch, "n_parameters": trained}
-        if (position.epoch + 1) % config.eval_every and position.epoch + 1 < config.epochs:
-            position.history.append(entry | closing)
-            position.next_epoch()
-            return
-        if config.coco_path and config.model == "detr":
-            entry |= log_files.loss_entries("test", self._validation_losses(), weights)
-        report, predictor = self._evaluate(self._kept_model())
-        position.history.append(entry | log_files.metric_entries(report.metrics) | closing)
-        logger.info(
-            f"epoch {position.epoch + 1}/{config.epochs}  loss "
-            f"{entry.get('train_loss', float('nan')):.3f}  {report.summary()}"
-        )
-        if position.best is None or report.metrics[report.headline] >= position.best:
-            position.best = report.metrics[report.headline]
-            if self.ranks.is_first:
-                self.folder.save("best", self._kept_model())
-        position.next_epoch()
-        self._save_last()
-        if self.logs:
-            log_files.write_lines(self.folder.path / "log.txt", position.history)
-            self.logs.evaluation(position.history, report, predictor, step)
+            record = self.selection.record
+            settings = self.folder.write_settings(self.config, record)
+            contents = contents_of(self.loop.optimization, self.position, settings, record)
+            self.folder.save("last", self.validation.model, record, checkpoint=contents)
+            if self.config.coco_path:
+                self.folder.link_checkpoint()
         self.ranks.wait()
-
-    @torch.no_grad()
-    def _validation_losses(self) -> dict[str, float]:
-        """For the original's test_loss keys, with each batch normalised by its own targets."""
-        objective, size, device = self.loop.objective.eval(), self.config.batch_size, self.ranks.device
-        batches = [
-            list(range(first, min(first + size, len(self.val_split)))) for first in range(0, len(self.val_split), size)
-        ]
-        samples = self._samples(objective.model, self.val_split, "none")
-        own = batches[self.ranks.rank :: self.ranks.count]
-        # A run resumed after an epoch's last step learns the losses' names only here, so every rank runs a batch.
-        rows = [
-            objective(batch.to(device), torch.full((), max(1.0, sum(batch.counts)), device=device))[1]
-            for batch in load(samples, 0, own or batches[:1], self.loop.workers, self.loop.on_gpu)
-        ]
-        total = torch.stack(rows)[: len(own)].sum(0)
-        return {
-            name: value / len(batches)
-            for name, value in zip(objective.names, self.ranks.add_up(total.tolist()), strict=True)
-        }
+        self.loop.saved_at = time.monotonic()

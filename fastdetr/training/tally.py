@@ -1,73 +1,68 @@
-"""A run's position, and its losses, which stay on the device until it is time to log."""
+"""A run's losses, which stay on the device until it is time to log."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastdetr.data.split import some_names
+from fastdetr.data.summary import some_names
 from fastdetr.runtime.log import logger
+from fastdetr.training.checkpoint import Position
 from fastdetr.training.ranks import Ranks
 
 MOST_SKIPS_IN_A_ROW = 20
 
 
-@dataclass
-class Position:
-    """Stored in checkpoints."""
-
-    epoch: int = 0
-    step_in_epoch: int = 0
-    images_per_step: int = 0
-    best: float | None = None
-    skips_in_a_row: int = 0
-    # Over this epoch's steps that were not skipped.
-    sums: dict[str, float] = field(default_factory=dict)
-    counted_steps: int = 0
-    history: list[dict[str, Any]] = field(default_factory=list)
-
-    def means(self) -> dict[str, float]:
-        return {name: total / self.counted_steps for name, total in self.sums.items()}
-
-    def next_epoch(self) -> None:
-        self.epoch, self.step_in_epoch, self.sums, self.counted_steps = self.epoch + 1, 0, {}, 0
+class _Step(NamedTuple):
+    values: Tensor  # those to log, and then 1 if the step was skipped
+    images: list[int]
 
 
 class Tally:
+    """Adds the steps' losses to `position`, and stops a run whose steps keep being skipped."""
+
     def __init__(self, position: Position, ranks: Ranks, name_of: Callable[[int], str], total_steps: int) -> None:
-        self.position, self.ranks, self.name_of = position, ranks, name_of
+        self.position = position
+        self.ranks = ranks
+        self.name_of = name_of
         self.most_skips = min(MOST_SKIPS_IN_A_ROW, total_steps)
-        self._pending: list[tuple[Tensor, list[int]]] = []
+        self._pending: list[_Step] = []
 
     def add(self, logged: Tensor, skipped: Tensor, images: list[int]) -> None:
-        self._pending.append((torch.cat([logged, skipped[None]]), images))
+        """Takes one step's values [N], whether it was skipped, and the indices of its images."""
+        self._pending.append(_Step(torch.cat([logged, skipped[None]]), images))
 
     def collect(self, names: Sequence[str]) -> dict[str, float]:
-        """The means since the last call, over all ranks. This waits for the device."""
-        if not self._pending:
+        """Returns the means since the last call, over all ranks. This waits for the device."""
+        steps = self._pending
+        self._pending = []
+        if not steps:
             return {}
-        pending, self._pending, position = self._pending, [], self.position
-        rows = torch.stack([row for row, _ in pending]).cpu().double()
-        for row, (_, images) in zip(rows, pending, strict=True):
-            position.skips_in_a_row = position.skips_in_a_row + 1 if row[-1] else 0
-            if row[-1] and (self.ranks.is_first or not row[0].isfinite()):
-                logger.warning(
-                    f"skipped a step with a non-finite loss or gradient, on {some_names(map(self.name_of, images), 16)}"
-                )
-            if position.skips_in_a_row >= self.most_skips:
-                raise FloatingPointError(
-                    f"{self.most_skips} steps in a row had a non-finite loss or gradient; "
-                    "check those images, or lower lr"
-                )
-        good = rows[rows[:, -1] == 0, :-1]
+        rows = torch.stack([step.values for step in steps]).cpu().double()
+        values = rows[:, :-1]
+        skipped = rows[:, -1] != 0
+        for step, was_skipped, loss in zip(steps, skipped.tolist(), values[:, 0], strict=True):
+            self._count_skip(was_skipped, step.images, is_cause=not loss.isfinite())
+
+        good = values[~skipped]
         if len(good) == 0:
             return {}
-        sums = {
-            name: total / self.ranks.count
-            for name, total in zip(names, self.ranks.add_up(good.sum(0).tolist()), strict=True)
-        }
-        position.sums = {name: position.sums.get(name, 0) + total for name, total in sums.items()}
-        position.counted_steps += len(good)
+        totals = self.ranks.add_up(good.sum(0).tolist())
+        sums = {name: total / self.ranks.count for name, total in zip(names, totals, strict=True)}
+        self.position.sums = {name: self.position.sums.get(name, 0) + total for name, total in sums.items()}
+        self.position.counted_steps += len(good)
         return {name: total / len(good) for name, total in sums.items()}
+
+    def _count_skip(self, was_skipped: bool, images: list[int], is_cause: bool) -> None:
+        if not was_skipped:
+            self.position.skips_in_a_row = 0
+            return
+        self.position.skips_in_a_row += 1
+        if self.ranks.is_first or is_cause:
+            names = some_names(map(self.name_of, images), most=16)
+            logger.warning(f"skipped a step with a non-finite loss or gradient, on {names}")
+        if self.position.skips_in_a_row >= self.most_skips:
+            raise FloatingPointError(
+                f"{self.most_skips} steps in a row had a non-finite loss or gradient; check those images, or lower lr"
+            )

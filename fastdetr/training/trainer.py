@@ -1,31 +1,46 @@
+"""The trainer's entry point, for Python and for the command."""
+
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
 from torch import nn
 
+from fastdetr.data.loader import Transforms
+from fastdetr.data.own_dataset import UserDataset
 from fastdetr.models.detector import Detector
+from fastdetr.runtime.files import JsonObject
+from fastdetr.training import stored_settings
+from fastdetr.training.checkpoint import CHECKPOINT, Checkpoint
 from fastdetr.training.config import TrainConfig
-from fastdetr.training.recipes import for_evaluation, stages
-from fastdetr.training.run import Run
+from fastdetr.training.evaluate_only import evaluate_only
+from fastdetr.training.ranks import Ranks
+from fastdetr.training.recipes import completed, recipe_for
+from fastdetr.training.run import Run, UserParts
+from fastdetr.training.run_data import UserData
 from fastdetr.training.run_folder import RunFolder
+from fastdetr.training.stages import train_in_stages
 
 
 class Trainer:
-    """`model` is a fastdetr model to train in place; by default `config` says how to make one.
+    """Trains a detector. docs/training.md describes the settings and the output.
 
-    `train_data` and `val_data` are Datasets to use instead of `config.data`. `transforms` replace
-    the augmentation, and `backbone` the ResNet. docs/training.md describes all four.
+    Args:
+        config: the settings.
+        model: a fastdetr model to train in place. By default `config` says how to make one.
+        train_data, val_data: Datasets of (image, target), in place of the splits of `config.data`.
+        transforms: torchvision's `transforms.v2` on (image, target), in place of the augmentation.
+        backbone: a module from normalised images to one feature map, with `num_channels`, in place of the ResNet.
     """
 
     def __init__(
         self,
         config: TrainConfig,
         model: Detector | None = None,
-        train_data: Any = None,
-        val_data: Any = None,
+        train_data: UserDataset | None = None,
+        val_data: UserDataset | None = None,
         *,
-        transforms: Callable[..., Any] | None = None,
+        transforms: Transforms | None = None,
         backbone: nn.Module | None = None,
     ) -> None:
         config.check()
@@ -33,21 +48,51 @@ class Trainer:
             raise TypeError(
                 f"model must come from fastdetr, not be a {type(model).__name__}; pass your own network as backbone"
             )
-        if model is not None:
-            config = dataclasses.replace(config, model=model.config.architecture, masks=model.config.masks)  # type: ignore[arg-type]
-        if transforms is not None and config.augmentation is None:
-            config = dataclasses.replace(config, augmentation="none")
-        self.config, self.model = config, model
-        self._data, self._transforms, self._backbone = (train_data, val_data), transforms, backbone
+        self.config = config
+        self.model = model
+        self._parts = UserParts(model, UserData(train_data, val_data), transforms, backbone)
 
-    def fit(self) -> dict[str, Any]:
+    def fit(self) -> JsonObject:
         """Trains, or continues to, and returns the last line of log.txt. `self.model` then has the last weights."""
-        later = [] if self.config.eval else stages(self.config)
-        only = for_evaluation(self.config) if self.config.eval and self.model is None else self.config
-        for config in later or [only]:
-            run = Run(config, None if later else self.model, self._data, self._transforms, self._backbone)
-            result = run.evaluate_only() if config.eval else run.train()
+        config = self._with_own_parts(self.config)
+        ranks = Ranks(config.device, config.dist_url)
+        if config.eval:
+            self.model, metrics = evaluate_only(config, self._parts, ranks)
+            return metrics
+
+        config = _with_settings_of_resumed_run(config)
+        if config.output_dir is None:
+            raise ValueError("training needs an output_dir")
+        folder = RunFolder(config.output_dir)
+        with folder.locked() if ranks.is_first else contextlib.nullcontext():
+            if recipe_for(config).stages:
+                self.model, result = train_in_stages(config, folder, self._parts, ranks)
+                return result
+            run = Run(completed(config), folder, self._parts, ranks)
             self.model = run.model
-        if later and run.ranks.is_first and config.output_dir:
-            RunFolder(self.config).adopt_best(config.output_dir)
-        return result
+            return run.train()
+
+    def _with_own_parts(self, config: TrainConfig) -> TrainConfig:
+        settings = config.given()
+        if self._parts.model is not None:
+            settings |= {"model": self._parts.model.config.architecture, "masks": self._parts.model.config.masks}
+        if self._parts.transforms is not None:
+            settings.setdefault("augmentation", "none")
+        return TrainConfig(**settings)
+
+
+def _with_settings_of_resumed_run(config: TrainConfig) -> TrainConfig:
+    """If `resume` names a run of ours, its settings apply, and a run's folder is its own output_dir."""
+    if config.resume is None:
+        return config
+    path = Path(config.resume).expanduser()
+    if path.name == CHECKPOINT and path.resolve().parent.name == "last":
+        path = path.resolve().parent
+    if path.name == "last" and (path / CHECKPOINT).exists() and stored_settings.of_run(path.parent):
+        path = path.parent
+    if path.is_dir() and (stored := stored_settings.of_run(path)):
+        return dataclasses.replace(stored_settings.restored(stored, config), output_dir=config.output_dir or path)
+    file = path / CHECKPOINT if path.is_dir() else path
+    if file.is_file() and (stored := Checkpoint(file).settings):
+        return stored_settings.restored(stored, config)
+    return config

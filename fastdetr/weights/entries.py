@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from fastdetr import models
-from fastdetr.config import DEFAULT_WEIGHTS, LossConfig, ModelConfig
+from fastdetr.config import DEFAULT_WEIGHTS, PREPROCESSING_OPTIONS, LossConfig, ModelConfig
 from fastdetr.models.detector import Detector
 from fastdetr.models.postprocess import PostProcess, PostProcessPanoptic, PostProcessSegm
 from fastdetr.models.segmentation import PANOPTIC_THRESHOLD
@@ -28,6 +28,8 @@ def build_model(args: Any) -> tuple[Detector, nn.Module, dict[str, nn.Module]]:
     `num_classes` and `backbone_weights` (a Hub id, a file or "none") are honoured if `args` has them.
     """
     flags = {"aux_loss": True, "dataset_file": "coco", "lr_backbone": 1e-5, **vars(args)}
+    # Forks have flags with some of these names, and other meanings.
+    flags = {name: value for name, value in flags.items() if name not in PREPROCESSING_OPTIONS}
     flags["position_embedding"] = {"v2": "sine", "v3": "learned"}.get(
         name := flags.get("position_embedding", "sine"), name
     )

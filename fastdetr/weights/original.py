@@ -9,7 +9,7 @@ from typing import Any
 
 import torchvision
 
-from fastdetr.config import LETR_SETTINGS, ModelConfig
+from fastdetr.config import LETR_SETTINGS, PREPROCESSING_OPTIONS, ModelConfig
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
 from fastdetr.models.detr import SetPredictor
@@ -52,6 +52,8 @@ def resnet_name(state: State) -> str:
 def read(state: State, args: Any, path: Path, overrides: Mapping[str, Any]) -> tuple[ModelConfig, State]:
     """Shapes tell most of the architecture; `args`, `overrides` or the file's name tell the rest."""
     flags = dict(vars(args) if isinstance(args, argparse.Namespace) else args or {})
+    # Forks have flags with some of these names, and other meanings.
+    flags = {name: value for name, value in flags.items() if name not in PREPROCESSING_OPTIONS}
     fine, masks = "letr.query_embed.weight" in state, "detr.query_embed.weight" in state
     prefix = "letr." if fine else "detr." if masks else ""
     if f"{prefix}query_embed.weight" not in state or f"{prefix}class_embed.weight" not in state:

@@ -1,12 +1,14 @@
 """Finding and safely reading weight files."""
 
 import argparse
+import hashlib
 import os
 import pickle
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from safetensors import SafetensorError
@@ -15,6 +17,14 @@ from torch import Tensor
 
 State = dict[str, Tensor]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TORCH_HUB_HOSTS = ("download.pytorch.org", "dl.fbaipublicfiles.com")
+# The original's launcher puts paths in `args`. They load as pure ones, which cannot touch the disk.
+_PLAIN_DATA: list[Any] = [argparse.Namespace] + [
+    (pure, f"{module}.{name}")
+    for module in ("pathlib", "pathlib._local")  # the latter in Python 3.13
+    for pure in (PurePosixPath, PureWindowsPath)
+    for name in (pure.__name__, pure.__name__.removeprefix("Pure"))
+]
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
@@ -23,19 +33,29 @@ def locate(source: str | os.PathLike[str]) -> Path:
     if path.exists():
         return path
     if text.startswith("https://"):
-        cached = Path(torch.hub.get_dir(), "checkpoints", path.name)
-        if not cached.exists():
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            digest = re.search(r"-([0-9a-f]{8,})\.", path.name)
-            try:
-                torch.hub.download_url_to_file(text, str(cached), digest and digest[1])
-            except OSError as error:
-                raise OSError(f"cannot download {text}: {error}") from None
-        return cached
+        return _from_url(text)
     is_hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)
     if not is_hub_id or path.parent.is_dir() or path.suffix in (".pth", ".pt", ".bin", ".safetensors"):
         raise FileNotFoundError(f"no weights at {text}")
     return _from_hub(text)
+
+
+def _from_url(url: str) -> Path:
+    address = urlsplit(url)
+    name = PurePosixPath(address.path).name or "weights"
+    checksum = re.search(r"-(?!\d+\.)([0-9a-f]{8,})\.", name)  # torch.hub's convention; digits alone are a date
+    cached = Path(torch.hub.get_dir(), "checkpoints")
+    # torchvision and the original cache their files by name, which a checksum makes unique. Others' may clash.
+    if not (checksum and address.hostname in _TORCH_HUB_HOSTS):
+        cached /= hashlib.sha256(url.encode()).hexdigest()[:16]
+    cached /= name
+    if not cached.exists():
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.hub.download_url_to_file(url, str(cached), checksum[1] if checksum else None)
+        except (OSError, RuntimeError) as error:
+            raise OSError(f"cannot download {url}: {error}") from None
+    return cached
 
 
 def _from_hub(repository: str) -> Path:
@@ -62,7 +82,7 @@ def read_file(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        with torch.serialization.safe_globals(_PLAIN_DATA):
             contents = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))

@@ -1,5 +1,7 @@
 """Starting a model from the weights of one with other classes, more queries or another head."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,20 +13,34 @@ from fastdetr.weights.tensors import State
 _NEW_HEADS = ("bbox_attention.", "mask_head.", "lines_embed.")
 
 
-def name_key(name: str) -> str:
-    """Class names are the same if they differ only in case and separators."""
+def match_names(names: Sequence[str], known: Sequence[str], settled: dict[int, int] | None = None) -> dict[int, int]:
+    """Maps indices of `names` to those of the same class in `known`, one to one. `settled` pairs are kept.
+
+    Exact names come first. Among the rest, case and separators do not count, if that leaves one candidate.
+    """
+    pairs = dict(settled or {})
+    spellings: list[Callable[[str], str]] = [str, _loose]
+    for spelling in spellings:
+        taken = set(pairs.values())
+        free: dict[str, list[int]] = {}
+        for index, name in enumerate(known):
+            if index not in taken and name != "N/A":
+                free.setdefault(spelling(name), []).append(index)
+        for index, name in enumerate(names):
+            candidates = free.get(spelling(name), [])
+            if index not in pairs and candidates and (spelling is str or len(candidates) == 1):
+                pairs[index] = candidates.pop(0)
+    return pairs
+
+
+def _loose(name: str) -> str:
     return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
 def same_classes(old: ModelConfig, new: ModelConfig) -> dict[int, int]:
-    """For each class of `new` that `old` has, its index there: by name, or by id where one has no names."""
-    if old.class_names is not None and new.class_names is not None:
-        if old.class_names == new.class_names:
-            return {index: index for index in range(new.num_classes)}
-        old_index = {name_key(name): index for index, name in enumerate(old.class_names) if name != "N/A"}
-        return {
-            index: old_index[key] for index, name in enumerate(new.class_names) if (key := name_key(name)) in old_index
-        }
+    """For each class of `new` that `old` has, its index there: by name, or by position where one has no names."""
+    if old.class_names is not None and new.class_names is not None and old.class_names != new.class_names:
+        return match_names(new.class_names, old.class_names)
     return {index: index for index in range(new.num_classes)} if old.num_classes == new.num_classes else {}
 
 

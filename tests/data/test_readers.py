@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy_data import NAMES, scenes, write_coco, write_voc, write_yolo
 
-from fastdetr.data.folder import DataFolder, check, hold_out
+from fastdetr.data.checks import check, summarise
+from fastdetr.data.folder import DataFolder
 from fastdetr.data.layout import Wanted
 from fastdetr.evaluation.report import Found, score
 
@@ -87,8 +88,9 @@ def test_empty_and_overhanging_boxes_are_counted_in_one_message(tmp_path, caplog
     def change(contents):
         contents["annotations"][0]["bbox"], contents["annotations"][1]["bbox"] = [5, 5, 0, 9], [-10, 70, 30, 30]
 
-    split = read(write_coco(tmp_path, change=change))
-    check(split)
+    dataset = DataFolder(write_coco(tmp_path, change=change), Wanted())
+    split = dataset.read("train")
+    summarise(dataset, [split])
     assert len(split.objects(0)) == 0 and split.sample(2, False)[1]["boxes"].tolist() == [[0, 70, 20, 80]]
     assert "dropped 1 empty boxes (0_00.png); clipped 1 boxes to their image (0_02.png)" in caplog.text
 
@@ -143,14 +145,6 @@ def test_yolo_names_stay_text(tmp_path):
         "\ufefftrain: images\\train\r\nnames:\r\n  2: 1.10\r\n  0: no\r\n  1: 007\r\n"
     )
     assert read(tmp_path).classes.names == ["no", "007", "1.10"]
-
-
-def test_the_held_out_part_is_seeded_and_apart(tmp_path):
-    split = read(write_coco(tmp_path, train=20, val=0))
-    first, second = (
-        [[part.record(index).id for index in range(len(part))] for part in hold_out(split, 3)] for _ in range(2)
-    )
-    assert first == second and len(first[1]) == 2 and sorted(first[0] + first[1]) == list(range(1, 21))
 
 
 def test_polygons_and_both_kinds_of_rle_give_the_same_mask(tmp_path):

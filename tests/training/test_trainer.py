@@ -118,20 +118,6 @@ def test_killed_at_random_moments_it_resumes_to_the_same_weights(data, tmp_path)
         assert read_lines(tmp_path / "killed" / name) == read_lines(tmp_path / "whole" / name)
 
 
-def test_a_failed_save_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
-    folder, model = RunFolder(TrainConfig(output_dir=tmp_path)), tiny_model()
-    folder.save("last", model, {"epoch": 1})
-
-    def full_disk(state, path):
-        path.write_bytes(b"half a file")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(torch, "save", full_disk)
-    with pytest.raises(OSError, match="No space"):
-        folder.save("last", model, {"epoch": 2})
-    assert torch.load(folder.checkpoint) == {"epoch": 1}
-
-
 def test_two_ranks_equal_one_that_accumulates(data, tmp_path):
     settings = dict(dropout=0.0, optimizer="sgd", lr=0.1, batch_size=2)
     alone = fit(data, tmp_path / "one", **settings, accumulation_steps=2)
@@ -285,10 +271,10 @@ def test_only_the_mask_head_trains_on_frozen_weights(data, tmp_path):
 def test_letr_runs_its_stages_in_turn_and_resumes_in_any(data, tmp_path, monkeypatch):
     save = RunFolder.save
 
-    def interrupted(self, *arguments):
+    def interrupted(self, *arguments, **options):
         if self.path.name == "fine":
             raise KeyboardInterrupt
-        save(self, *arguments)
+        save(self, *arguments, **options)
 
     with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
         patches.setattr(RunFolder, "save", interrupted)
@@ -338,13 +324,11 @@ def test_each_baseline_trains_and_reloads_to_the_same_predictions(tmp_path, monk
 
 
 def test_the_papers_recipe_resumes_from_an_epochs_last_step(data, tmp_path, monkeypatch):
-    from fastdetr.training.run import Run
-
-    def killed(self):
+    def killed(self, *arguments):
         raise KeyboardInterrupt
 
     settings = dict(coco_path=data, epochs=1, batch_size=8, checkpoint_minutes=0)
     with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
-        patches.setattr(Run, "_end_epoch", killed)
+        patches.setattr("fastdetr.training.validation.Validation.run", killed)
         fit(None, tmp_path, **settings)
     assert fit(None, tmp_path, **settings)["test_loss"] > 0

@@ -1,0 +1,63 @@
+"""What an image is recognised by, from one run to the next."""
+
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+from fastdetr.runtime.log import progress
+
+_SAMPLED_BYTES = 16384
+_FILES_PER_TASK = 256
+Result = TypeVar("Result")
+
+
+class Identity(NamedTuple):
+    """An image is its `path` within the data folder. Its `fingerprint` finds it again if that has changed."""
+
+    path: str
+    fingerprint: str  # empty for a file that is missing
+
+
+def fingerprint_of(contents: bytes) -> str:
+    """Returns a short digest."""
+    return hashlib.sha256(contents).hexdigest()[:16]
+
+
+def file_identities(paths: Sequence[str], root: str) -> list[Identity]:
+    """Returns the identities of image files. It reads a few kilobytes of each."""
+
+    @functools.cache
+    def prefix(folder: str) -> str:
+        within = os.path.relpath(folder or os.curdir, root).replace(os.sep, "/")
+        return "" if within == os.curdir else f"{within}/"
+
+    def identity(index: int) -> Identity:
+        folder, name = os.path.split(paths[index])
+        return Identity(prefix(folder) + name, _file_fingerprint(paths[index]))
+
+    return for_each_file(identity, len(paths), "identify images")
+
+
+def for_each_file(visit: Callable[[int], Result], count: int, title: str) -> list[Result]:
+    """Returns `visit(0)`, `visit(1)` and so on, from threads, since a cold or remote disk answers slowly."""
+
+    def task(first: int) -> list[Result]:
+        return [visit(index) for index in range(first, min(first + _FILES_PER_TASK, count))]
+
+    firsts = range(0, count, _FILES_PER_TASK)
+    with ThreadPoolExecutor() as pool:
+        return list(itertools.chain.from_iterable(progress(pool.map(task, firsts), title, len(firsts), delay=2)))
+
+
+def _file_fingerprint(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            length = file.seek(0, os.SEEK_END)
+            file.seek(max(0, length - _SAMPLED_BYTES) // 2)
+            return fingerprint_of(b"%d " % length + file.read(_SAMPLED_BYTES))
+    except OSError:
+        return ""

@@ -1,0 +1,331 @@
+"""The one place that decides which images are trained on and which are scored, and keeps the two apart."""
+
+import filecmp
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fastdetr.data.checks import check, summarise
+from fastdetr.data.folder import Dataset
+from fastdetr.data.identity import Identity, fingerprint_of
+from fastdetr.data.layout import role_of, split_word
+from fastdetr.data.own_dataset import OwnDataset
+from fastdetr.data.record import HELD_OUT, Side, SplitRecord, real_root
+from fastdetr.data.split import Split
+from fastdetr.data.summary import counted, some_names
+
+HELD_OUT_SHARE = 0.1
+# Roboflow saves each augmented copy of NAME.jpg as NAME_jpg.rf.HASH.jpg.
+_ENDING = re.compile(r"(\.rf\.[0-9A-Za-z]+)?\.\w+$")
+
+
+class Selection(NamedTuple):
+    """A run's images. The two splits share none, unless the user has asked to validate on the training split."""
+
+    train: Split
+    val: Split
+    record: SplitRecord
+
+
+@dataclass
+class _Images:
+    """A split with its images' identities."""
+
+    split: Split
+    identities: list[Identity]
+
+    @classmethod
+    def of(cls, split: Split, dataset: Dataset) -> "_Images":
+        return cls(split, split.identities(dataset.root))
+
+    def only(self, chosen: np.ndarray, name: str | None = None) -> "_Images":
+        return _Images(self.split.subset(chosen, name), [self.identities[index] for index in np.flatnonzero(chosen)])
+
+    def paths(self, chosen: np.ndarray) -> list[str]:
+        return [self.identities[index].path for index in np.flatnonzero(chosen)]
+
+    def photos(self) -> list[str]:
+        """For each image, a path that its copies share."""
+        return [_ENDING.sub("", image.path) for image in self.identities]
+
+
+def for_training(
+    dataset: Dataset,
+    *,
+    seed: int,
+    train_split: str | None = None,
+    val_split: str | None = None,
+    resumed: SplitRecord | None = None,
+    inherited: SplitRecord | None = None,
+) -> Selection:
+    """Chooses, checks and summarises a run's training and validation images.
+
+    Args:
+        seed: decides which images are held out, if the dataset has no validation split.
+        train_split, val_split: the splits that the user has named.
+        resumed: the record of the run so far. Each of its images stays on its side.
+        inherited: the record of the run that made the starting weights. A hold-out avoids what that trained on.
+    """
+    train = _Images.of(dataset.read(train_split or _training_name(dataset, resumed)), dataset)
+    check(train.split)
+    remarks: list[str] = []
+    val = _declared_validation(dataset, train, val_split, resumed, remarks)
+    train = _without_scored_images(dataset, train, val, remarks)
+    if val is None:
+        held = _held_out(dataset, train, seed, resumed, inherited, remarks)
+        train, val = train.only(~held), train.only(held, HELD_OUT)
+    elif resumed is not None and not _validates_on_training(resumed):
+        val = _without_trained_images(val, resumed, trust_paths=resumed.is_of(dataset.root), remarks=remarks)
+
+    _require_objects(train.split, remarks)
+    if len(val.split.trained_rows(val.split.all_objects())) == 0:
+        remarks.append(f"the {val.split.name} images have no objects to score, so the best model will be the last")
+    for name in dataset.names:
+        if name not in (train.split.name, val.split.name):
+            source = dataset.layout.sources.get(name)
+            remarks.append(f"the {name} split is not used" + (f" ({source})" if source else ""))
+    summarise(dataset, [train.split, val.split], remarks)
+
+    record = SplitRecord(
+        data=real_root(dataset.root),
+        train_split=train.split.name,
+        val_split=val.split.name,
+        validation=dict(val.identities),
+        training=_trained_before(resumed, val) | dict(train.identities),
+    )
+    return Selection(train.split, val.split, record)
+
+
+def for_evaluation(dataset: Dataset, split: str | None = None, record: SplitRecord | None = None) -> Split:
+    """Chooses, checks and summarises the images to score.
+
+    They are those of `split`; by default of the validation split, or else the test split, or else the only one.
+    With the `record` of the model's run, what it trained on is left out, unless `split` names a training split.
+    """
+    if record is not None and split == HELD_OUT:
+        chosen = dataset.read(record.train_split)
+        split = None
+    else:
+        name = split or _validation_name(dataset, record) or dataset.name_of("test")
+        chosen = dataset.read(name or _training_name(dataset, record))
+    check(chosen)
+    remarks: list[str] = []
+    if record is not None:
+        chosen = _unseen_images(dataset, _Images.of(chosen, dataset), record, split is not None, remarks).split
+    elif split is None and role_of(chosen.name) not in ("val", "test"):
+        remarks.append(f"there is no validation split, and no record of a hold-out, so all of {chosen.name} is scored")
+    summarise(dataset, [chosen], remarks)
+    return chosen
+
+
+def _validation_name(dataset: Dataset, record: SplitRecord | None) -> str | None:
+    if record is not None and record.val_split in dataset.names:
+        return record.val_split
+    return dataset.name_of("val")
+
+
+def _training_name(dataset: Dataset, record: SplitRecord | None) -> str:
+    """A split without a role, such as CVAT's `default`, comes before one that is meant for scoring."""
+    if record is not None and record.train_split in dataset.names:
+        return record.train_split
+    if name := dataset.name_of("train", "trainval"):
+        return name
+    candidates = [name for name in dataset.names if role_of(name) is None] or dataset.names
+    if len(candidates) > 1:
+        raise ValueError(f"{dataset} has no train split; it has {', '.join(dataset.names)}, so name the one to use")
+    return candidates[0]
+
+
+def _declared_validation(
+    dataset: Dataset, train: _Images, wish: str | None, resumed: SplitRecord | None, remarks: list[str]
+) -> _Images | None:
+    """The dataset's own validation split, or None if images must be held out."""
+    if wish is None and resumed is not None and resumed.val_split == HELD_OUT and resumed.is_of(dataset.root):
+        return None
+    name = wish or _validation_name(dataset, resumed)
+    if name is None or (wish is None and name == train.split.name):
+        return None
+    val = _Images.of(dataset.read(name), dataset)
+    check(val.split)
+    if not _shared(train, val).all():
+        return val
+    if wish is None:
+        remarks.append(f"the {name} split holds all the training images, so it cannot validate")
+        return None
+    remarks.append(f"validating on {name} as asked, though it holds all the training images; expect high scores")
+    return val
+
+
+def _without_scored_images(dataset: Dataset, train: _Images, val: _Images | None, remarks: list[str]) -> _Images:
+    """Leaves out of training what is in the validation split or in a test split."""
+    scored = [] if val is None else [val]
+    for name in dataset.names:
+        if role_of(name) == "test" and name not in (train.split.name, val and val.split.name):
+            try:
+                scored.append(_Images.of(dataset.read(name), dataset))
+            except (OSError, ValueError) as error:
+                remarks.append(f"the {name} split cannot be read, so it may share images with training: {error}")
+    for other in scored:
+        shared = _shared(train, other)
+        if not shared.all():
+            template = f"left {{}} {train.split.name} images out of training that are also in {other.split.name}"
+            remarks += counted(template, train.paths(shared))
+            train = train.only(~shared)
+    return train
+
+
+def _shared(train: _Images, other: _Images) -> np.ndarray:
+    """Boolean: which training images are in `other` too, as the same file or as a copy of the same name."""
+    by_fingerprint: dict[str, list[int]] = {}
+    for index, image in enumerate(other.identities):
+        if image.fingerprint:
+            by_fingerprint.setdefault(image.fingerprint, []).append(index)
+    shared = np.zeros(len(train.split), bool)
+    for index, image in enumerate(train.identities):
+        matches = by_fingerprint.get(image.fingerprint, ())
+        shared[index] = any(_are_one_image(train.split, index, other.split, match) for match in matches)
+    return shared
+
+
+def _are_one_image(train: Split, index: int, other: Split, other_index: int) -> bool:
+    """For two images whose fingerprints agree."""
+    if isinstance(train, OwnDataset) or isinstance(other, OwnDataset):
+        return True
+    path, other_path = train.record(index).path, other.record(other_index).path
+    if path != other_path:
+        has_same_name = os.path.basename(path) == os.path.basename(other_path)
+        return os.path.samefile(path, other_path) or (has_same_name and filecmp.cmp(path, other_path, shallow=False))
+    # With its own folder gone, a split that numbers its frames alike would have found the training images.
+    is_in_training_folder = role_of(split_word(os.path.basename(os.path.dirname(path))) or "") == "train"
+    if is_in_training_folder and not np.array_equal(
+        train.coords[train.objects(index)], other.coords[other.objects(other_index)]
+    ):
+        raise FileNotFoundError(
+            f"{train.name} and {other.name} give {path} different objects, so the {other.name} image of that name "
+            "seems to be missing"
+        )
+    return True
+
+
+def _held_out(
+    dataset: Dataset,
+    train: _Images,
+    seed: int,
+    resumed: SplitRecord | None,
+    inherited: SplitRecord | None,
+    remarks: list[str],
+) -> np.ndarray:
+    """Boolean: the training split's images that validate."""
+    earlier = resumed or inherited
+    sides = np.full(len(train.split), Side.UNUSED)
+    if earlier is not None:
+        sides = earlier.sides(train.identities, trust_paths=resumed is not None or earlier.is_of(dataset.root))
+    is_same_data = resumed is not None and (resumed.is_of(dataset.root) or (sides != Side.UNUSED).any())
+    if resumed is not None and is_same_data:
+        held = _as_recorded(train, sides, resumed)
+        origin = "as the run recorded"
+    else:
+        held = _drawn(train.photos(), sides, seed)
+        origin = f"seed {seed}"
+    if held.all():
+        raise ValueError("there is no validation split, and one photo is too few to hold any out")
+    remarks.append(
+        f"there is no validation split, so {held.sum()} of the {len(held)} {train.split.name} images "
+        f"are held out ({origin})"
+    )
+    return held
+
+
+def _drawn(photos: list[str], sides: np.ndarray, seed: int) -> np.ndarray:
+    """Takes the photos whose names hash lowest, with all their copies. The order of the list plays no part."""
+    side_of: dict[str, int] = {}
+    for photo, side in zip(photos, sides.tolist(), strict=True):
+        side_of[photo] = max(side, side_of.get(photo, side))
+
+    def rank(photo: str) -> tuple[int, str, str]:
+        name_hash, path_hash = (
+            fingerprint_of(os.fsencode(f"{seed} {text}")) for text in (os.path.basename(photo), photo)
+        )
+        return side_of[photo], name_hash, path_hash
+
+    copies = Counter(photos)
+    missing = max(1, round(HELD_OUT_SHARE * len(photos)))
+    held: set[str] = set()
+    for photo in sorted(side_of, key=rank):
+        if missing <= 0 or (held and side_of[photo] == Side.TRAINING):
+            break
+        held.add(photo)
+        missing -= copies[photo]
+    return np.array([photo in held for photo in photos])
+
+
+def _as_recorded(images: _Images, sides: np.ndarray, record: SplitRecord) -> np.ndarray:
+    """The recorded validation images, and any new copies of them. Other new images train."""
+    held = sides == Side.VALIDATION
+    is_new = sides == Side.UNUSED
+    if not held.any() or (held.sum() < len(record.validation) and is_new.any()):
+        gone = sorted(record.validation.keys() - set(images.paths(held)))
+        raise ValueError(
+            f"the run validated on images that are no longer in the {images.split.name} split ({some_names(gone)}), "
+            "so its hold-out cannot be followed; put them back, or name a split to score"
+        )
+    photos = np.array(images.photos())
+    return held | (is_new & np.isin(photos, photos[held]))
+
+
+def _validates_on_training(record: SplitRecord) -> bool:
+    return record.validation.items() <= record.training.items()
+
+
+def _without_trained_images(images: _Images, record: SplitRecord, trust_paths: bool, remarks: list[str]) -> _Images:
+    trained = record.sides(images.identities, trust_paths) == Side.TRAINING
+    if trained.all():
+        raise ValueError(f"the model was trained on every image of the {images.split.name} split; name another split")
+    remarks += counted(f"left {{}} {images.split.name} images unscored that were trained on", images.paths(trained))
+    return images.only(~trained)
+
+
+def _trained_before(resumed: SplitRecord | None, val: _Images) -> dict[str, str]:
+    """What the run has trained on stays in its record, unless another image now validates under that path."""
+    if resumed is None:
+        return {}
+    validating = {image.path for image in val.identities}
+    return {path: fingerprint for path, fingerprint in resumed.training.items() if path not in validating}
+
+
+def _unseen_images(
+    dataset: Dataset, images: _Images, record: SplitRecord, was_named: bool, remarks: list[str]
+) -> _Images:
+    name = images.split.name
+    is_same_folder = record.is_of(dataset.root)
+    sides = record.sides(images.identities, trust_paths=is_same_folder)
+    trained = np.count_nonzero(sides == Side.TRAINING)
+    is_training_split = name == record.train_split or role_of(name) in ("train", "trainval")
+    if (was_named and is_training_split) or (name == record.val_split and _validates_on_training(record)):
+        if trained:
+            remarks.append(f"{trained} of the {len(sides)} {name} images were trained on, so expect high scores")
+        return images
+    held = sides == Side.VALIDATION
+    if record.val_split == HELD_OUT and held.any() and (name == record.train_split or not (sides == Side.UNUSED).any()):
+        remarks.append(f"scoring the {held.sum()} of the {len(sides)} {name} images that the run held out")
+        return images.only(held, HELD_OUT)
+    return _without_trained_images(images, record, is_same_folder, remarks)
+
+
+def _require_objects(train: Split, remarks: list[str]) -> None:
+    rows = train.all_objects()
+    crowds = len(rows) - len(train.trained_rows(rows))
+    if len(rows) == 0:
+        cause = f" ({'; '.join(train.remarks)})" if train.remarks else ""
+        raise ValueError(f"the {train.name} images have no objects to train on{cause}")
+    if crowds == len(rows):
+        raise ValueError(
+            f"all {crowds} objects of {train.name} are marked as crowds, which are never trained on. CVAT marks "
+            "brush masks so; set their iscrowd to 0. remove_difficult marks VOC's difficult objects so"
+        )
+    if crowds:
+        remarks.append(f"left {crowds} of the {len(rows)} {train.name} objects out of training, as crowds")
