@@ -73,7 +73,7 @@ def candidates(name, default):
         own, inner = ("BLOCK_K", "BLOCK_Q") if "grad_keys" in name else ("BLOCK_Q", "BLOCK_K")
         grid = {own: (64, 128), inner: (32, 64, 128), "num_warps": (4, 8), "num_stages": (2, 3)}
     else:
-        first_block = next(setting for setting in default if setting.startswith("BLOCK"))
+        first_block = next(setting for setting in default if setting.startswith(("BLOCK", "UNROLL")))
         size = default[first_block]
         grid = {first_block: (max(size // 2, 1), size, 2 * size), "num_warps": (2, 4, 8)}
     others = [default | dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]

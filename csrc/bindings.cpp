@@ -5,9 +5,11 @@
 #include "assignment/solvers.h"
 #include "common/instruction_sets.h"
 #include "convolution/winograd.h"
+#include "deformable_attention/problem.h"
 
 namespace py = pybind11;
 using namespace fastdetr;
+using namespace py::literals;
 
 namespace {
 
@@ -60,6 +62,49 @@ void winograd_convolve(std::array<uintptr_t, 4> at, std::array<int64_t, 5> n, in
                      {threads, check_signals}, set);
 }
 
+// A deformable::Problem with the levels that it points to.
+class DeformableAttention {
+ public:
+  DeformableAttention(uintptr_t value, std::array<int64_t, 4> shape, std::array<int64_t, 4> strides,
+                      uintptr_t locations, uintptr_t weights, uintptr_t references, int reference_size,
+                      uintptr_t point_scales, int64_t queries, const std::vector<std::array<int, 3>>& levels,
+                      bool discrete) {
+    for (const auto& [height, width, points] : levels) {
+      levels_.push_back({height, width, points});
+      problem_.points += points;
+    }
+    problem_.value = floats(value);
+    problem_.locations = floats(locations);
+    problem_.weights = floats(weights);
+    problem_.references = floats(references);
+    problem_.point_scales = floats(point_scales);
+    problem_.levels = levels_.data();
+    std::tie(problem_.batch, problem_.pixels, problem_.heads, problem_.channels) = std::tuple_cat(shape);
+    std::tie(problem_.image_stride, problem_.pixel_stride, problem_.head_stride, problem_.channel_stride) =
+        std::tuple_cat(strides);
+    problem_.queries = queries;
+    problem_.num_levels = static_cast<int>(levels.size());
+    problem_.reference_size = reference_size;
+    problem_.discrete = discrete;
+  }
+  DeformableAttention(const DeformableAttention&) = delete;
+
+  void forward(uintptr_t output, int threads, const std::string& instruction_set) const {
+    deformable::forward(problem_, floats(output), {threads, check_signals}, instruction_set);
+  }
+
+  void backward(uintptr_t output, uintptr_t value, uintptr_t locations, uintptr_t weights, uintptr_t references,
+                int threads, const std::string& instruction_set) const {
+    const deformable::Gradients gradients{floats(output), floats(value), floats(locations), floats(weights),
+                                          floats(references)};
+    deformable::backward(problem_, gradients, {threads, check_signals}, instruction_set);
+  }
+
+ private:
+  std::vector<deformable::Level> levels_;
+  deformable::Problem problem_{};
+};
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -68,6 +113,16 @@ PYBIND11_MODULE(_native, module) {
   module.def("solve_on_cpu", &solve_batch_on_cpu, py::call_guard<py::gil_scoped_release>());
   module.def("mix_winograd_filters", &mix_winograd_filters, py::call_guard<py::gil_scoped_release>());
   module.def("winograd_convolve", &winograd_convolve, py::call_guard<py::gil_scoped_release>());
+  py::class_<DeformableAttention>(module, "DeformableAttention")
+      .def(py::init<uintptr_t, std::array<int64_t, 4>, std::array<int64_t, 4>, uintptr_t, uintptr_t, uintptr_t, int,
+                    uintptr_t, int64_t, const std::vector<std::array<int, 3>>&, bool>(),
+           "value"_a, "shape"_a, "strides"_a, "locations"_a, "weights"_a, "references"_a, "reference_size"_a,
+           "point_scales"_a, "queries"_a, "levels"_a, "discrete"_a)
+      .def("forward", &DeformableAttention::forward, "output"_a, "threads"_a, "instruction_set"_a,
+           py::call_guard<py::gil_scoped_release>())
+      .def("backward", &DeformableAttention::backward, "grad_output"_a, "grad_value"_a, "grad_locations"_a,
+           "grad_weights"_a, "grad_references"_a, "threads"_a, "instruction_set"_a,
+           py::call_guard<py::gil_scoped_release>());
 #ifdef FASTDETR_CUDA
   module.attr("has_cuda") = true;
   module.def("cuda_workspace_bytes", &cuda_workspace_bytes);

@@ -2,12 +2,14 @@ from . import models as models
 from . import ops as ops
 from .config import ModelConfig as ModelConfig
 from .inference.predictor import Predictor as Predictor
+from .integrations.deformable_extension import provide_deformable_attention as provide_deformable_attention
 from .integrations.patch import patch as patch
 from .losses.criterion import SetCriterion as SetCriterion
 from .losses.matcher import HungarianMatcher as HungarianMatcher
 from .models.postprocess import PostProcess as PostProcess
 from .models.postprocess import PostProcessPanoptic as PostProcessPanoptic
 from .models.postprocess import PostProcessSegm as PostProcessSegm
+from .nn.deformable_attention import MSDeformAttn as MSDeformAttn
 from .runtime.backends import backend as backend
 from .structures.nested import NestedTensor as NestedTensor
 from .structures.targets import Targets as Targets

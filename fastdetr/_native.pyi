@@ -17,6 +17,35 @@ class Batch:
         /,
     ) -> None: ...
 
+class DeformableAttention:
+    def __init__(
+        self,
+        *,
+        value: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        locations: int,
+        weights: int,
+        references: int,
+        reference_size: int,
+        point_scales: int,
+        queries: int,
+        levels: Sequence[tuple[int, int, int]],
+        discrete: bool,
+    ) -> None: ...
+    def forward(self, *, output: int, threads: int, instruction_set: str) -> None: ...
+    def backward(
+        self,
+        *,
+        grad_output: int,
+        grad_value: int,
+        grad_locations: int,
+        grad_weights: int,
+        grad_references: int,
+        threads: int,
+        instruction_set: str,
+    ) -> None: ...
+
 def cpu_instruction_sets() -> list[str]: ...
 def solve_on_cpu(batch: Batch, threads: int, instruction_set: str, /) -> None: ...
 def cuda_workspace_bytes(batch: Batch, /) -> int: ...

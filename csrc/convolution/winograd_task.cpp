@@ -1,12 +1,10 @@
 // Built once per instruction set.
-#include "common/vector.h"
+#include "common/floats.h"
 #include "convolution/winograd.h"
 
 namespace fastdetr::winograd {
 namespace {
 
-using Floats = Vector<float>;
-constexpr int kLanes = kVectorBytes / sizeof(float);
 constexpr int kVectorsPerRow = kLanes / 4;  // of a product: kRows of these fill three quarters of the registers
 constexpr float kNear2 = kNear * kNear, kFar2 = kFar * kFar;
 

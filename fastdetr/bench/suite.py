@@ -2,13 +2,15 @@ import re
 
 import torch
 
-from fastdetr.bench import layers, matching, whole_models
+from fastdetr.bench import deformable, layers, matching, whole_models
 from fastdetr.bench.inputs import Inputs
 from fastdetr.bench.measure import Workload
 
 
 def workloads(inputs: Inputs) -> list[Workload]:
-    return [workload for module in (matching, layers, whole_models) for workload in module.workloads(inputs)]
+    return [
+        workload for module in (matching, layers, deformable, whole_models) for workload in module.workloads(inputs)
+    ]
 
 
 def detector_workloads() -> list[Workload]:

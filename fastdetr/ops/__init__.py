@@ -4,6 +4,7 @@ from fastdetr.ops.add_layer_norm import add_layer_norm
 from fastdetr.ops.attention import attention
 from fastdetr.ops.bias_relu import bias_relu
 from fastdetr.ops.box_iou import box_iou
+from fastdetr.ops.deformable_attention import deformable_attention, deformable_attention_from_offsets
 from fastdetr.ops.focal_loss import focal_loss
 from fastdetr.ops.index_pairs import index_pairs
 from fastdetr.ops.linear_assignment import linear_assignment
@@ -16,6 +17,8 @@ __all__ = [
     "attention",
     "bias_relu",
     "box_iou",
+    "deformable_attention",
+    "deformable_attention_from_offsets",
     "focal_loss",
     "index_pairs",
     "linear_assignment",

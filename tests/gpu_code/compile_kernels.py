@@ -74,7 +74,7 @@ def describe(binary, options):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     return {
         "name": binary.name,
-        "options": options,
+        "options": {name: value for name, value in options.items() if not torch.is_tensor(value)},
         "shared": binary.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),

@@ -1,0 +1,131 @@
+"""Workloads for whole transformers models, with and without `fastdetr.patch`. A new model is a new entry of ROWS."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import fastdetr
+from fastdetr.bench.inputs import FAMILIES
+from fastdetr.bench.measure import OURS, Case, Workload
+from fastdetr.runtime.devices import autocast, pick_dtype
+
+
+def detection(model, pixels, targets):
+    """A detector's loss if there are targets, and else its boxes."""
+    if targets is None:
+        return model(pixels).pred_boxes
+    labels = [{"class_labels": target["labels"], "boxes": target["boxes"]} for target in targets]
+    return model(pixels, labels=labels).loss
+
+
+@functools.lru_cache(maxsize=1)
+def swin_features(pixels):
+    """Random maps of the four shapes that Swin-T gives for these images."""
+    batch, _, height, width = pixels.shape
+    shapes = [(batch, 96 * scale, height // (4 * scale), width // (4 * scale)) for scale in (1, 2, 4, 8)]
+    return [torch.randn(shape, device=pixels.device, requires_grad=True) for shape in shapes]
+
+
+def pixel_decoder(model, pixels, targets):
+    """A stand-in loss on all the outputs of Mask2Former's pixel decoder."""
+    outputs = model(swin_features(pixels))
+    return sum((output - 0.5).square().mean() for output in (outputs.mask_features, *outputs.multi_scale_features))
+
+
+class Row(NamedTuple):
+    name: str
+    model: str  # a class of transformers, built from its default config with `settings`
+    size: tuple[int, int]
+    settings: dict
+    modes: tuple[str, ...] = ("training", "inference")
+    call: Callable = detection
+    part: str = ""  # the submodule to time, if not the whole model
+
+
+ROWS = [
+    Row("Deformable DETR", "DeformableDetrForObjectDetection", (800, 1066), {"num_labels": 91, "auxiliary_loss": True}),
+    Row(
+        "Mask2Former pixel decoder",
+        "Mask2FormerModel",
+        (1024, 1024),
+        {},
+        modes=("forward and backward",),
+        call=pixel_decoder,
+        part="pixel_level_module.decoder",
+    ),
+]
+
+
+def build(row, device, *, patched, dropout=True):
+    """The same seeded weights on every call."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    kind = getattr(transformers, row.model)
+    config = kind.config_class(**row.settings)
+    if not dropout:
+        config.update({name: 0.0 for name in config.to_dict() if name.endswith("dropout")})
+    torch.manual_seed(0)
+    model = kind(config).get_submodule(row.part)
+    for name, parameter in model.named_parameters():
+        # As initialised, every query samples alike, and on pixel centres, where the gradient jumps.
+        if name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
+            torch.nn.init.normal_(parameter, std=0.05)
+    model.to(device)
+    return fastdetr.patch(model) if patched else model
+
+
+def case(inputs, row, mode, batch, device):
+    trains = mode != "inference"
+    dtype = pick_dtype("auto", device, training=trains)
+    pixels = torch.randn(batch, 3, *row.size, device=device)
+    targets = [
+        {name: tensor.to(device) for name, tensor in target.items()}
+        for target in inputs.targets(FAMILIES["deformable"], batch)
+    ]
+
+    def forward_and_backward(model, dtype):
+        with autocast(device, dtype), torch.inference_mode(not trains):
+            result = row.call(model.train(trains), pixels, targets if trains else None)
+        if trains:
+            result.backward()
+        return result.detach()
+
+    def provider(patched):
+        model = build(row, device, patched=patched)
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(parameters, 1e-5, fused=True)
+
+        def step():
+            forward_and_backward(model, dtype)
+            if mode == "training":
+                torch.nn.utils.clip_grad_norm_(parameters, 0.1, foreach=True)
+                optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    def results(patched):
+        """In fp32 and without dropout, since the two draw different masks."""
+        model = build(row, device, patched=patched, dropout=False)
+        result = forward_and_backward(model, torch.float32)
+        gradients = [parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None]
+        return [result, torch.cat(gradients)] if trains else [result]
+
+    def check():
+        for ours, theirs in zip(results(patched=True), results(patched=False), strict=True):
+            error = float((ours - theirs).norm() / theirs.norm())
+            assert error < 1e-2, f"the patched model is off by {error:.2%}"
+
+    return Case({OURS: functools.partial(provider, True), "transformers": functools.partial(provider, False)}, check)
+
+
+def workloads(inputs):
+    for row in ROWS:
+        for mode in row.modes:
+            for batch in (1, 4):
+                name = f"{row.name} {mode} {row.size[0]}x{row.size[1]} batch {batch}"
+                make = functools.partial(case, inputs, row, mode, batch)
+                yield Workload("patched_model", name, make, ("deformable_attention",), gpu_only=batch > 1)
