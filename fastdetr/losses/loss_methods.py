@@ -63,9 +63,7 @@ class LossMethods(nn.Module):
         divisor = reference.class_divisor(logits, labels[None], class_weight, self.kind, num_boxes)
         losses = {"loss_ce": (total / divisor).reshape(())}
         if log:
-            rows = logits.detach()[pairs.images, pairs.queries][None, None]
-            matched = torch.ones_like(pairs.labels, dtype=torch.bool)[None, None]
-            losses["class_error"] = reference.class_error(rows, pairs.labels[None, None], matched)[0]
+            losses["class_error"], _ = self._errors(outputs, targets, labels)
         return losses
 
     def loss_boxes(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Tensor) -> Losses:
@@ -82,9 +80,10 @@ class LossMethods(nn.Module):
 
     def loss_cardinality(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Tensor) -> Losses:
         """Returns `cardinality_error`, which has no gradient."""
-        logits = at_least_fp32(outputs["pred_logits"].detach())
-        counts = Targets.from_list(targets, key=coords_key(outputs)).counts.to(logits.device)
-        return {"cardinality_error": reference.cardinality_error(logits[None], counts, self.kind)[0]}
+        logits = outputs["pred_logits"]
+        no_labels = logits.new_full(logits.shape[:2], reference.NO_LABEL, dtype=torch.int64)
+        _, cardinality_error = self._errors(outputs, targets, no_labels)
+        return {"cardinality_error": cardinality_error}
 
     def loss_masks(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Tensor) -> Losses:
         """Returns `loss_mask` and `loss_dice`."""
@@ -102,6 +101,11 @@ class LossMethods(nn.Module):
 
     def _get_tgt_permutation_idx(self, indices: Indices) -> tuple[Tensor, Tensor]:
         return _with_images([matched for _, matched in indices])
+
+    def _errors(self, outputs: Outputs, targets: TargetDicts, labels: Tensor) -> Tensor:
+        logits = at_least_fp32(outputs["pred_logits"].detach())
+        counts = Targets.from_list(targets, key=coords_key(outputs)).counts.to(logits.device)
+        return reference.errors(logits[None], labels[None], counts, self.kind)[:, 0]
 
     def _pairs(self, outputs: Outputs, targets: TargetDicts, indices: Indices) -> _Pairs:
         key = coords_key(outputs)

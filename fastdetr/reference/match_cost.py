@@ -27,8 +27,9 @@ def match_cost(inputs: Inputs) -> Tensor:
     """Returns the costs [L, B, T, Q]. They are zero past each image's count, and NaN for a label out of range."""
     layers, _, queries, classes = inputs.logits.shape
     labels = inputs.labels.clamp(0, classes - 1)
-    scores = class_scores(inputs).transpose(2, 3)
-    label_scores = scores.gather(2, labels[None, :, :, None].expand(layers, -1, -1, queries))
+    logits = at_least_fp32(inputs.logits)
+    scores = logits if inputs.focal else logits.softmax(-1)
+    label_scores = scores.transpose(2, 3).gather(2, labels[None, :, :, None].expand(layers, -1, -1, queries))
     predicted = at_least_fp32(inputs.coords)[:, :, None]
     cost = pair_cost(inputs, label_scores, predicted, inputs.target_coords[:, :, None])
 
@@ -37,14 +38,11 @@ def match_cost(inputs: Inputs) -> Tensor:
     return cost.masked_fill(is_padding[..., None], 0).contiguous()
 
 
-def class_scores(inputs: Inputs) -> Tensor:
-    """Returns [L, B, Q, C]: the logits for the focal cost, and otherwise the probabilities."""
-    logits = at_least_fp32(inputs.logits)
-    return logits if inputs.focal else logits.softmax(-1)
-
-
 def pair_cost(inputs: Inputs, label_scores: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
-    """Returns the cost [...] of pairs, from the `class_scores` at their labels [...] and their coords [..., 4]."""
+    """Returns the cost [...] of pairs with coords [..., 4].
+
+    `label_scores` [...] are the logits of the pairs' labels for the focal cost, and otherwise their probabilities.
+    """
     class_cost = _focal_cost(label_scores, inputs.alpha, inputs.gamma) if inputs.focal else -label_scores
     l1 = (predicted - truth).abs().sum(-1)
     cost = inputs.cost_class * class_cost + inputs.cost_l1 * l1

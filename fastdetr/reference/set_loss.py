@@ -99,9 +99,7 @@ def set_loss(inputs: Inputs, class_losses: RowLosses = row_losses) -> tuple[Tens
 
     terms = torch.stack([class_loss, l1_loss, giou_loss])
     terms = terms * torch.where(_is_invalid(inputs, pairs, labels), torch.nan, 1.0)
-    wrong_classes = class_error(_matched_rows(logits.detach(), pairs.query), pairs.labels, pairs.matched)
-    wrong_counts = cardinality_error(logits.detach(), inputs.counts, inputs.kind)
-    return terms, torch.stack([wrong_classes, wrong_counts])
+    return terms, errors(logits.detach(), labels, inputs.counts, inputs.kind)
 
 
 def pair_losses(inputs: Inputs) -> PairLosses:
@@ -180,17 +178,22 @@ def class_divisor(
     return num_boxes
 
 
-def class_error(rows: Tensor, labels: Tensor, matched: Tensor) -> Tensor:
-    """Returns the percentage [L] of pairs [L, B, P] whose logits [L, B, P, C] favour another class."""
-    is_right = matched & (rows.gather(3, labels[..., None]).squeeze(3) >= rows.amax(3))
-    return 100 - 100 * is_right.sum((1, 2)).to(rows.dtype) / matched.sum((1, 2)).clamp(min=1)
+def errors(logits: Tensor, labels: Tensor, counts: Tensor, kind: ClassLoss) -> Tensor:
+    """Returns the class error and the cardinality error [2, L], from logits [L, B, Q, C] and labels [L, B, Q].
 
-
-def cardinality_error(logits: Tensor, counts: Tensor, kind: ClassLoss) -> Tensor:
-    """Returns the mean absolute error [L] in the number of objects per image, from logits [L, B, Q, C]."""
+    The first is the percentage of matched queries that favour another class. The second is the mean absolute error in
+    the number of objects per image.
+    """
     best_object = logits[..., : kind.object_classes(logits)].amax(3)
     is_object = best_object >= logits[..., -1] if kind.is_softmax else best_object > 0
-    return (is_object.sum(2) - counts).abs().sum(1).to(logits.dtype) / max(counts.shape[0], 1)
+    cardinality_error = (is_object.sum(2) - counts).abs().sum(1).to(logits.dtype) / max(counts.shape[0], 1)
+
+    is_matched = labels != NO_LABEL
+    is_right = is_matched & (logits.gather(3, labels.clamp(min=0)[..., None]).squeeze(3) >= best_object)
+    if kind.is_softmax:
+        is_right = is_right & is_object
+    class_error = 100 - 100 * is_right.sum((1, 2)).to(logits.dtype) / is_matched.sum((1, 2)).clamp(min=1)
+    return torch.stack([class_error, cardinality_error])
 
 
 def _is_invalid(inputs: Inputs, pairs: Pairs, labels: Tensor) -> Tensor:
