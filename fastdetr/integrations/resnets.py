@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdetr.integrations.swapping import Left, mix_in, probing
+from fastdetr.integrations.machinery.replacement import Replacer
+from fastdetr.integrations.machinery.swapping import CannotPatch, mix_in, trial_copy
 from fastdetr.nn.folding import Unit, fold, residual_block
 from fastdetr.nn.stock import has_hooks
 
@@ -36,7 +37,7 @@ def _randomise(module: nn.Module) -> None:
 def replace_norm(module: nn.Module) -> str | None:
     if "FrozenBatchNorm" not in type(module).__name__ or tuple(dict(module.named_buffers()))[:4] != _STATISTICS:
         return None
-    with probing(module) as probe:
+    with trial_copy(module) as probe:
         _randomise(probe)
         probe.running_var[0] = 1e-5  # so that epsilon matters
         x = torch.randn(2, len(probe.weight), 2, 2)
@@ -101,11 +102,11 @@ def replace_block(module: Any) -> str | None:
     path, shortcut, _ = _parts(module)
     units = [*path, shortcut] if shortcut else path
     if not all(isinstance(unit.conv, nn.Conv2d) and unit.is_foldable() for unit in units):
-        raise Left("its BatchNorm is not frozen, or its convolutions are not plain ones")
+        raise CannotPatch("its BatchNorm is not frozen, or its convolutions are not plain ones")
     known = {part for unit in units for part in unit}
     if any(not part._modules and part not in known and not isinstance(part, _PASSIVE) for part in module.modules()):
-        raise Left("it has layers that a plain ResNet block lacks")
-    with probing(module) as probe:
+        raise CannotPatch("it has layers that a plain ResNet block lacks")
+    with trial_copy(module) as probe:
         _randomise(probe)
         x = torch.randn(1, path[0].conv.in_channels, 6, 6)
         expected = [probe.train(mode)(x.clone()) for mode in (True, False)]
@@ -132,3 +133,6 @@ def finish_layout(root: Any, host_takes_channels_last: bool) -> None:
         blocks = [child for child in module.children() if isinstance(child, FoldedBlock)]
         if blocks and not host_takes_channels_last:
             blocks[-1].restores_layout = True
+
+
+REPLACERS: list[Replacer] = [Replacer("backbone", replace_norm), Replacer("backbone", replace_block)]

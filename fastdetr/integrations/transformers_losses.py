@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.integrations.swapping import Left, with_globals
+from fastdetr.integrations.machinery.rebinding import Rebound
+from fastdetr.integrations.machinery.replacement import Replacer
+from fastdetr.integrations.machinery.swapping import CannotPatch
 from fastdetr.losses.core import Layer, LossCore, LossNames, mean_num_boxes
 from fastdetr.losses.matcher import HungarianMatcher
 from fastdetr.losses.outputs import denoising_pairs
@@ -142,8 +144,9 @@ _CRITERIA: dict[str, tuple[str, type]] = {
 def _fused(function: Any) -> Any:
     name, mixin = _CRITERIA[function.__name__]
     if name not in function.__globals__:
-        raise Left(f"{function.__name__} does not use {name} in this version")
-    return with_globals(function, **{name: type(name, (mixin, function.__globals__[name]), {})})
+        raise CannotPatch(f"{function.__name__} does not use {name} in this version")
+    fused = type(name, (mixin, function.__globals__[name]), {})
+    return Rebound(lambda used, value: fused if used == name else value)(function)
 
 
 class FusedLoss:
@@ -167,10 +170,13 @@ def replace_loss(module: Any) -> str | None:
             not getattr(function, "__module__", "").startswith("transformers.loss.")
             or function.__name__ not in _CRITERIA
         ):
-            raise Left(
+            raise CannotPatch(
                 f"its loss function, {getattr(function, '__name__', function)}, is not one whose formula we have"
             )
         if not getattr(module.config, "use_focal_loss", True):
-            raise Left("without use_focal_loss its matcher takes a softmax with no no-object class")
+            raise CannotPatch("without use_focal_loss its matcher takes a softmax with no no-object class")
         module.loss_function = FusedLoss(function)
     return "batched exact matcher and fused loss"
+
+
+REPLACERS: list[Replacer] = [Replacer("loss", replace_loss)]

@@ -18,6 +18,8 @@ from fastdetr.structures.results import Assignment, Indices, SetLoss
 from fastdetr.structures.targets import Targets
 
 Losses = dict[str, Tensor]
+# RT-DETR and its successors name the class loss in `losses`, and in its key.
+NAMED_CLASS_LOSSES = {"vfl": "varifocal", "mal": "mal", "focal": "focal"}
 
 
 @dataclass
@@ -56,6 +58,21 @@ class LossNames(NamedTuple):
     giou: str | None = "loss_giou"
     class_error: str | None = None  # only for the layer without a suffix
     cardinality_error: str | None = None
+
+    @classmethod
+    def of(cls, losses: Sequence[str]) -> "LossNames":
+        """The keys that a criterion's list of `losses` asks for."""
+        named = [f"loss_{name}" for name in losses if name in NAMED_CLASS_LOSSES]
+        names = cls(class_loss=named[0] if named else None, l1=None, giou=None)
+        if "labels" in losses:
+            names = names._replace(class_loss="loss_ce", class_error="class_error")
+        if "boxes" in losses:
+            names = names._replace(l1="loss_bbox", giou="loss_giou")
+        if "lines" in losses:
+            names = names._replace(l1="loss_line")
+        if "cardinality" in losses:
+            names = names._replace(cardinality_error="cardinality_error")
+        return names
 
 
 @dataclass

@@ -6,8 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fastdetr.losses.core import Layer, LossCore, Losses, LossNames, given_index_pairs, mean_num_boxes
-from fastdetr.losses.loss_methods import NAMED_CLASS_LOSSES, LossMethods
+from fastdetr.losses.core import (
+    NAMED_CLASS_LOSSES,
+    Layer,
+    LossCore,
+    Losses,
+    LossNames,
+    given_index_pairs,
+    mean_num_boxes,
+)
+from fastdetr.losses.loss_methods import LossMethods
 from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_key
 from fastdetr.losses.outputs import check_all_known, find_layers
 from fastdetr.nn.stock import has_hooks
@@ -129,19 +137,6 @@ class SetCriterion(LossMethods):
                 return False
         return all([getattr(type(self), name) is _METHODS[name] and name not in self.__dict__ for name in _METHODS])
 
-    def _names(self) -> LossNames:
-        named = [f"loss_{name}" for name in self.losses if name in NAMED_CLASS_LOSSES]
-        names = LossNames(class_loss=named[0] if named else None, l1=None, giou=None)
-        if "labels" in self.losses:
-            names = names._replace(class_loss="loss_ce", class_error="class_error")
-        if "boxes" in self.losses:
-            names = names._replace(l1="loss_bbox", giou="loss_giou")
-        if "lines" in self.losses:
-            names = names._replace(l1="loss_line")
-        if "cardinality" in self.losses:
-            names = names._replace(cardinality_error="cardinality_error")
-        return names
-
     def _all_layers(
         self, layers: list[tuple[Layer, Outputs]], targets: AnyTargets, padded: Targets, num_boxes: Tensor | float
     ) -> Losses:
@@ -151,7 +146,7 @@ class SetCriterion(LossMethods):
         stacks = core.score([layer for layer, _ in layers], padded, num_boxes)
         losses: Losses = {}
         for stack in stacks:
-            losses.update(stack.named(self._names()))
+            losses.update(stack.named(LossNames.of(self.losses)))
         if "masks" in self.losses:
             indices = stacks[0].index_pairs(0, counts_of(targets))
             losses.update(self.loss_masks(last, targets, indices, num_boxes))  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastdetr.losses.core import Losses
+from fastdetr.losses.core import NAMED_CLASS_LOSSES, Losses
 from fastdetr.losses.detr_masks import mask_losses
 from fastdetr.losses.matcher import Outputs, coords_key
 from fastdetr.reference import set_loss as reference
@@ -16,9 +16,6 @@ from fastdetr.reference.class_loss import IOU_LOSSES, ClassLoss
 from fastdetr.reference.precision import at_least_fp32
 from fastdetr.structures.results import Indices
 from fastdetr.structures.targets import TargetDicts, Targets
-
-# RT-DETR and its successors name the class loss in `losses`, and in its key.
-NAMED_CLASS_LOSSES = {"vfl": "varifocal", "mal": "mal", "focal": "focal"}
 
 
 class _Pairs(NamedTuple):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torchvision
-from helpers import DEVICE, as_outputs, detr_criterion, random_boxes, random_targets, tiny_model
+from helpers import DEVICE, detr_criterion, random_targets, tiny_model
 from torch import nn
 
 import fastdetr
@@ -52,45 +52,34 @@ def test_model_and_criterion_give_the_same_losses_and_gradients():
     torch.testing.assert_close(results[1:], results[:1] * 2, atol=1e-4, rtol=1e-3)
 
 
-class FocalMatcher(plain_loss.HungarianMatcher):
-    def class_cost(self, logits):
-        p = logits.sigmoid()
-        return 0.75 * p**2 * (1 - p + 1e-8).log() - 0.25 * (1 - p) ** 2 * (p + 1e-8).log()
-
-
-class LogMatcher(plain_loss.HungarianMatcher):
-    def class_cost(self, logits):
-        return -logits.log_softmax(-1)
-
-
-class MaskAwareMatcher(plain_loss.HungarianMatcher):
-    def forward(self, outputs, targets):
-        return super().forward(outputs, targets)[:: -1 if "pred_masks" in outputs else 1]
-
-
-class SmoothedCriterion(plain_loss.SetCriterion):
-    def loss_boxes(self, *arguments):
-        return {name: 1.01 * value for name, value in super().loss_boxes(*arguments).items()}
-
-
-def test_a_forks_focal_cost_is_recognised():
-    assert "focal cost" in fastdetr.patch(FocalMatcher()).patch_report[0]
-
-
 @pytest.mark.parametrize(
     ("module", "reason"),
     [
-        (LogMatcher(), "computes something else"),
-        (MaskAwareMatcher(), "also looks at 'pred_masks'"),
         (type("FrozenBatchNorm2d", (FrozenBatchNorm2d,), {"epsilon": 1e-3})(4), "computes something else"),
         (torchvision.models.resnet.BasicBlock(4, 4), "not frozen"),
         (nn.MultiheadAttention(8, 2, kdim=4), "separate key sizes"),
-        (nn.Linear(2, 2), "nothing that fastdetr can replace"),
     ],
 )
-def test_a_changed_formula_is_left_alone(module, reason):
-    with pytest.raises(ValueError, match=reason):
-        fastdetr.patch(module)
+def test_the_report_says_why_a_module_is_left(module, reason):
+    (line,) = fastdetr.patch(module).patch_report
+    assert line.startswith("left 1") and reason in line
+
+
+def test_a_model_with_no_known_part_is_refused():
+    with pytest.raises(ValueError, match="nothing that fastdetr can replace"):
+        fastdetr.patch(nn.Linear(2, 2))
+
+
+def test_only_and_skip_choose_the_parts():
+    def replaced_parts(**choice):
+        model = nn.ModuleList([PlainDETR.like(tiny_model()), plain_loss.plain_criterion(detr_criterion(3, 2))])
+        report = fastdetr.patch(model, **choice).patch_report
+        return {line.split("(")[1].split(")")[0] for line in report if line.startswith("replaced")}
+
+    assert replaced_parts(only="loss") == {"loss"}
+    assert replaced_parts(skip=["loss", "attention"]) == {"backbone"}
+    with pytest.raises(ValueError, match="no part 'losses'"):
+        replaced_parts(only="losses")
 
 
 def test_a_changed_block_is_left_and_a_plain_one_folded():
@@ -107,28 +96,3 @@ def test_a_changed_block_is_left_and_a_plain_one_folded():
     report = "\n".join(fastdetr.patch(blocks).patch_report)
     assert "left 1 Scaled" in report and "replaced 1 BasicBlock" in report and torch.equal(state, torch.get_rng_state())
     torch.testing.assert_close(blocks(x).view(2, -1), expected.view(2, -1))
-
-
-def test_a_changed_criterion_keeps_its_loss_on_our_matcher():
-    criterion = detr_criterion(3, 2, SmoothedCriterion, plain_loss.HungarianMatcher())
-    outputs, targets = as_outputs(torch.randn(2, 1, 9, 4, device=DEVICE), random_boxes(2, 1, 9)), random_targets([4], 3)
-    expected = criterion(outputs, targets)
-    assert [line.split(":")[0] for line in fastdetr.patch(criterion).patch_report] == [
-        "replaced 1 HungarianMatcher",
-        "left 1 SmoothedCriterion",
-    ]
-    torch.testing.assert_close(criterion(outputs, targets), expected)
-
-
-def test_later_edits_to_a_patched_criterion_are_honoured():
-    pair = [plain_loss.plain_criterion(detr_criterion(3, 2)) for _ in range(2)]
-    fastdetr.patch(pair[1])
-    outputs, targets = as_outputs(torch.randn(2, 1, 9, 4, device=DEVICE), random_boxes(2, 1, 9)), random_targets([4], 3)
-    for edit in (
-        lambda c: c.empty_weight[0].fill_(3),
-        lambda c: setattr(c.matcher, "cost_class", 50),
-        lambda c: setattr(c, "loss_boxes", lambda *_: {}),
-    ):
-        for criterion in pair:
-            edit(criterion)
-        torch.testing.assert_close(*(criterion(outputs, targets) for criterion in pair))

@@ -110,11 +110,11 @@ def step(model, given):
     return outputs, {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
-def assert_agree(model, given, monkeypatch):
+def assert_agree(model, given, monkeypatch, fused=True):
     patched = fastdetr.patch(copy.deepcopy(model))
     expected, expected_grads = step(model, given)
-    for module in list(sys.modules.values()):
-        if "linear_sum_assignment" in getattr(module, "__dict__", ()) and not module.__name__.startswith("fastdetr"):
+    for module in list(sys.modules.values()) if fused else ():
+        if "linear_sum_assignment" in getattr(module, "__dict__", ()) and module.__name__.startswith("transformers"):
             monkeypatch.setattr(module, "linear_sum_assignment", None)
     actual, grads = step(patched, given)
     torch.testing.assert_close(actual.loss, expected.loss, rtol=1e-4, atol=0)
@@ -181,7 +181,7 @@ def test_mask_formers_keep_their_cost(name, monkeypatch):
         mask_labels=masks,
         class_labels=[torch.randint(2, (n,), device=DEVICE) for n in (3, 0)],
     )
-    assert "their cost with our solver" in "\n".join(assert_agree(model, given, monkeypatch).patch_report)
+    assert "over our solver" in "\n".join(assert_agree(model, given, monkeypatch, fused=False).patch_report)
 
 
 def test_attention_with_dropout_keeps_the_padding_mask():

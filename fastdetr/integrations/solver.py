@@ -1,0 +1,60 @@
+"""Our solver beneath a matcher whose own code must keep running."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import optimize
+
+from fastdetr import ops
+from fastdetr.integrations.machinery.rebinding import Rebound
+from fastdetr.integrations.machinery.replacement import Replacer
+from fastdetr.integrations.machinery.swapping import mix_in
+from fastdetr.ops.linear_assignment import MAX_SIDE
+from fastdetr.runtime.backends import current_backend
+
+# Below this, SciPy has finished before our op has checked its arguments.
+_FEWEST_ENTRIES = 5000
+
+
+def linear_sum_assignment(cost_matrix: Any, maximize: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """scipy.optimize.linear_sum_assignment, with its arguments, results and errors."""
+    matrix = np.asarray(cost_matrix)
+    suits_us = matrix.ndim == 2 and matrix.dtype in (np.float32, np.float64) and max(matrix.shape) <= MAX_SIDE
+    if suits_us and matrix.size >= _FEWEST_ENTRIES and not maximize:
+        row_of_column, status = ops.linear_assignment(torch.from_numpy(matrix.copy()))
+        if status == 0:
+            rows = row_of_column.numpy()
+            columns = np.flatnonzero(rows >= 0)
+            columns = columns[np.argsort(rows[columns])]
+            return rows[columns], columns
+    return optimize.linear_sum_assignment(matrix, maximize)
+
+
+with_our_solver = Rebound(
+    lambda name, value: linear_sum_assignment if value is optimize.linear_sum_assignment else value
+)
+
+
+class OverOurSolver:
+    """Runs the host's `forward`, whatever it is now, with our solver in place of SciPy's."""
+
+    unpatched_class: Any
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        """Takes the host's arguments, and returns its result."""
+        host_forward = self.unpatched_class.forward
+        if current_backend() != "reference":
+            host_forward = with_our_solver(host_forward)
+        return host_forward(self, *arguments, **options)
+
+
+def replace_solver(module: Any) -> str | None:
+    """For any module whose `forward` calls SciPy's solver."""
+    if with_our_solver(type(module).forward) is type(module).forward:
+        return None
+    mix_in(module, OverOurSolver)
+    return "its own code runs, over our solver"
+
+
+REPLACERS: list[Replacer] = [Replacer("loss", replace_solver)]
