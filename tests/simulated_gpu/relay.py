@@ -53,7 +53,7 @@ class Relay:
 
     def _reports(self, item):
         if self.process is None:
-            self._start()
+            self._start(item.session)
         try:
             self.connection.send(item.nodeid)
             serialised = self.connection.recv()
@@ -62,14 +62,15 @@ class Relay:
             return [pytest.TestReport(item.nodeid, item.location, {}, "failed", failure, "call")]
         return [self.config.hook.pytest_report_from_serializable(config=self.config, data=each) for each in serialised]
 
-    def _start(self):
+    def _start(self, session):
+        files = dict.fromkeys(str(item.path) for item in session.items if item.get_closest_marker("gpu"))
         self.connection, theirs = Pipe()
         self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         environment = {name: value for name, value in os.environ.items() if name != "PYTEST_ADDOPTS"}
         environment |= {_CONNECTION: str(theirs.fileno()), "SIMULATED_GPU_COUNT": "2"}
         options = ["-p", __name__, "-p", "no:cacheprovider", f"--tb={self.config.option.tbstyle}"]
         self.process = subprocess.Popen(
-            [*RUN, "-m", "pytest", *options],
+            [*RUN, "-m", "pytest", *options, *files],
             cwd=self.config.rootpath,
             env=environment,
             stdin=subprocess.DEVNULL,
@@ -96,11 +97,6 @@ class Relay:
 _reports = []
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection():
-    return True  # each test is collected when it is asked for
-
-
 def pytest_runtest_logreport(report):
     _reports.append(report)
 
@@ -110,10 +106,10 @@ def pytest_runtestloop(session):
     config = session.config
     connection = Connection(int(os.environ.pop(_CONNECTION)))
     os.set_inheritable(connection.fileno(), False)
+    items = {item.nodeid: item for item in session.items}
     with contextlib.suppress(EOFError):
         while True:
-            (item,) = session.perform_collect([connection.recv()])
-            config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+            config.hook.pytest_runtest_protocol(item=items[connection.recv()], nextitem=None)
             connection.send([config.hook.pytest_report_to_serializable(config=config, report=r) for r in _reports])
             _reports.clear()
     return True
