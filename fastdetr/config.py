@@ -10,6 +10,9 @@ RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 DEFAULT_WEIGHTS = "facebook/detr-resnet-50"
 ClassId = int | str
 Size = tuple[int, int]  # height, width
+Fields = Mapping[str, Any]  # values for some of a config's fields
+# The original's class counts, by its `dataset_file`. Labels are COCO's category numbers, which have gaps.
+COCO_CLASSES = {"coco": 91, "coco_panoptic": 250}
 
 
 @dataclass
@@ -25,7 +28,7 @@ class _Settings:
                 raise ValueError(f"{field.name} must be one of {listed}, got {value!r}")
 
     @classmethod
-    def from_flags(cls, flags: Mapping[str, Any], **fields: Any) -> Self:
+    def from_flags(cls, flags: Fields, **fields: Any) -> Self:
         """Builds the settings from `fields`, and from those entries of `flags` that name a field and are not None."""
         names = {field.name for field in dataclasses.fields(cls)}
         known = {name: value for name, value in flags.items() if name in names and value is not None}
@@ -181,9 +184,10 @@ PREPROCESSING_OPTIONS = (
     "antialias",
 )
 
-LETR_SETTINGS: dict[str, Any] = {
+LETR_SETTINGS: Fields = {
     "num_queries": 1000,
     "image_size": 1100,
+    "max_size": 1333,
     "mean": (0.538, 0.494, 0.453),
     "std": (0.257, 0.263, 0.273),
 }

@@ -9,7 +9,8 @@ import torchvision
 from torch import Tensor, nn
 
 from fastdetr.config import ModelConfig
-from fastdetr.models.detr import MLP
+from fastdetr.models.families import FAMILIES
+from fastdetr.models.set_predictor import MLP
 from fastdetr.nn.positions import SinePositions
 from fastdetr.structures.nested import NestedTensor
 
@@ -54,7 +55,7 @@ class PlainDETR(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.key = "boxes" if config.architecture == "detr" else "lines"
+        self.key = FAMILIES[config.architecture].key
         self.positions, self.aux_loss = SinePositions(config.hidden_dim), config.aux_loss
         self.backbone: Any
         if config.architecture == "letr_fine":

@@ -93,7 +93,8 @@ def _inference(sizes: list[Size], batch_size: int, device: torch.device) -> Case
 def _training_batches(
     inputs: Inputs, config: ModelConfig, batch_size: int, steps: int, grouped: bool, device: torch.device
 ) -> list[Batch]:
-    lines, grid = config.architecture != "detr", bucket_grid(config.image_size)
+    lines = models.FAMILIES[config.architecture].key == "lines"
+    grid = bucket_grid(config.image_size)
     sizes = inputs.training_sizes(_POOL, config, lines)
     order = torch.as_tensor(by_size(sizes, grid)) if grouped else torch.arange(_POOL)
     batches = []
@@ -113,8 +114,7 @@ def _training(
     batches = _training_batches(inputs, config, batch_size, 12 if device.type == "cuda" else cpu_steps, grouped, device)
     dtype = pick_dtype("auto", device, training=True)
     peer_batches = [
-        (for_peers(batch), batch.target_dicts("boxes" if config.architecture == "detr" else "lines"))
-        for batch in batches
+        (for_peers(batch), batch.target_dicts(models.FAMILIES[config.architecture].key)) for batch in batches
     ]
 
     def new_model() -> Detector:

@@ -2,10 +2,8 @@
 
 from fastdetr.cli.options import Export
 from fastdetr.data.sizing import describe
-from fastdetr.weights import onnx_format, original, transformers_format
+from fastdetr.weights.export import export
 from fastdetr.weights.pretrained import from_pretrained
-
-_WRITERS = {"onnx": onnx_format.write, "transformers": transformers_format.write, "detr": original.write}
 
 
 def run(options: Export) -> None:
@@ -15,5 +13,5 @@ def run(options: Export) -> None:
     if output.exists() and not is_free_folder:
         raise FileExistsError(f"{output} already exists; remove it or choose another output")
     model = from_pretrained(options.weights, **options.overrides())
-    _WRITERS[options.format](model, output)
+    export(model, options.format, output)
     print(f"wrote {output}; {describe(model.config)}")

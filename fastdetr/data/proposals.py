@@ -1,7 +1,6 @@
 """Selective-search region proposals, cached on disk by the image's content."""
 
 import hashlib
-import os
 import tempfile
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional
 
 from fastdetr.data.sizing import resized
+from fastdetr.runtime.files import cache_folder
 
 MOST_PROPOSALS = 2000
 _SEARCH_SIZE = 375
@@ -22,7 +22,7 @@ def proposals_for(pixels: Tensor) -> Tensor:
     size = pixels.shape[1], pixels.shape[2]
     small = functional.resize(pixels, list(resized(size, min(_SEARCH_SIZE, *size), _SEARCH_MAX_SIZE)))
     image = np.ascontiguousarray(small.permute(1, 2, 0).numpy()[..., ::-1])
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastdetr", "proposals")
+    folder = cache_folder("proposals")
     digest = hashlib.sha256(image.tobytes() + str(image.shape).encode()).hexdigest()
     cached = folder / f"{digest}.npy"
     if not cached.exists():

@@ -1,29 +1,33 @@
-"""The detectors, by the name that `ModelConfig.architecture` gives them."""
+"""The detectors. Importing this package loads no torch; each family's code is loaded when a model is built."""
 
-import importlib
-
-from torch import nn
+import pkgutil
+from typing import TYPE_CHECKING
 
 from fastdetr.config import ModelConfig
-from fastdetr.models.detector import Detector
+from fastdetr.models.families import FAMILIES
 
-_CLASSES = {
-    "detr": "detr.DETR",
-    "letr_coarse": "letr.CoarseLETR",
-    "letr_fine": "letr.FineLETR",
-    "faster_rcnn": "baselines.FasterRCNN",
-    "retinanet": "baselines.RetinaNet",
-    "fast_rcnn": "baselines.FastRCNN",
-    "rcnn": "baselines.RCNN",
-}
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fastdetr.models.detector import Detector
 
 
-def build(config: ModelConfig, backbone: nn.Module | None = None) -> Detector:
-    """With random weights. `backbone` replaces a DETR's ResNet; see fastdetr.nn.backbone.Backbone."""
-    if config.architecture not in _CLASSES:
-        raise ValueError(f"architecture must be one of {', '.join(_CLASSES)}, got {config.architecture!r}")
-    if config.architecture != "detr" and (config.masks or backbone is not None):
-        raise ValueError(f"masks and custom backbones are for DETR, not for {config.architecture}")
-    module, name = ("segmentation.DETRsegm" if config.masks else _CLASSES[config.architecture]).split(".")
-    kind = getattr(importlib.import_module(f"fastdetr.models.{module}"), name)
-    return kind(config) if backbone is None else kind(config.changed(backbone="custom"), backbone)
+def build(config: ModelConfig, backbone: "nn.Module | None" = None) -> "Detector":
+    """Returns a model with random weights.
+
+    Args:
+        config: its `architecture` names the family.
+        backbone: a module from normalised images to one feature map, with `num_channels`, in place of DETR's ResNet.
+    """
+    if config.architecture not in FAMILIES:
+        raise ValueError(f"architecture must be one of {', '.join(FAMILIES)}, got {config.architecture!r}")
+    family = FAMILIES[config.architecture]
+    class_name = family.mask_model_class if config.masks else family.model_class
+    if class_name is None:
+        raise ValueError(f"{family.name} has no mask head")
+    model_class = pkgutil.resolve_name(class_name)
+    if backbone is None:
+        return model_class(config)
+    if config.masks or not family.takes_own_backbone:
+        raise ValueError(f"{'a mask head' if config.masks else family.name} cannot take a custom backbone")
+    return model_class(config.changed(backbone="custom"), backbone)

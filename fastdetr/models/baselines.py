@@ -28,7 +28,6 @@ _REGIONS_PER_STEP = 64
 class _Baseline(Detector):
     """torchvision's classes count from 1, after the background, and its boxes are pixel corners."""
 
-    background_first = True
     backbone: Any
 
     def run(self, images: ImageList, batch: Batch, targets: Any) -> tuple[Any, dict[str, Tensor]]:
@@ -61,7 +60,7 @@ class _Baseline(Detector):
         losses = self.run(self._image_list(batch), batch, targets)[1]
         return {"loss": torch.stack(list(losses.values())).sum(), **losses}
 
-    def resnet(self) -> nn.Module:
+    def backbone_body(self) -> nn.Module:
         return self.backbone.body
 
     def _image_list(self, batch: Batch) -> ImageList:
@@ -86,7 +85,6 @@ class _ProposalNetwork(FusedAnchorAssignment, RegionProposalNetwork):
 
 
 class FasterRCNN(_Baseline, detection.FasterRCNN):
-    class_heads = ("roi_heads.box_predictor.cls_score", "roi_heads.box_predictor.bbox_pred")
     rpn: Any
     roi_heads: Any
 
@@ -105,7 +103,6 @@ class FasterRCNN(_Baseline, detection.FasterRCNN):
 
 
 class RetinaNet(_Baseline, FusedRetinaNetLoss, detection.RetinaNet):
-    class_heads = ("head.classification_head.cls_logits",)
     anchor_generator: Any
     postprocess_detections: Any
 
@@ -116,8 +113,9 @@ class RetinaNet(_Baseline, FusedRetinaNetLoss, detection.RetinaNet):
         )
         self.config = config
 
-    def by_class(self, rows: Tensor, classes: int) -> Tensor:
-        return rows.unflatten(0, (-1, classes)).transpose(0, 1)
+    def by_class(self, key: str, rows: Tensor, num_classes: int) -> Tensor:
+        """Its rows go anchor by anchor, with all classes for each."""
+        return rows.unflatten(0, (-1, self.family.scores.num_logits(num_classes))).transpose(0, 1)
 
     def run(self, images: ImageList, batch: Batch, targets: Any) -> tuple[Any, dict[str, Tensor]]:
         features = list(self.backbone(images.tensors).values())
@@ -141,7 +139,6 @@ class FastRCNN(_Baseline):
     """One backbone pass per image, and RoI pooling of selective-search proposals from layer3."""
 
     needs_proposals = True
-    class_heads = FasterRCNN.class_heads
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -168,7 +165,7 @@ class FastRCNN(_Baseline):
             lambda regions: self.pooled(images.tensors, regions), batch.extras["proposals"], images.image_sizes, targets
         )
 
-    def resnet(self) -> nn.Module:
+    def backbone_body(self) -> nn.Module:
         return self.backbone
 
 

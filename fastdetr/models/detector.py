@@ -1,6 +1,7 @@
 """What the trainer, the predictor and the weight files need from any model."""
 
 import os
+import re
 from typing import Any
 
 import torch
@@ -8,56 +9,99 @@ from torch import Tensor, nn
 
 from fastdetr.config import LossConfig, ModelConfig
 from fastdetr.models import storage
+from fastdetr.models.families import FAMILIES
+from fastdetr.models.families.record import Family
 from fastdetr.nn.resnet import ResNet
 from fastdetr.nn.stock import Checkpointable
 from fastdetr.structures.batch import Batch
 from fastdetr.structures.nested import NestedTensor
 
+ModelOutputs = dict[str, Any]  # tensors, and whatever else a model hands to its own `decode` or criterion
+Detections = dict[str, Tensor]  # of one image
+
 
 class Detector(nn.Module):
-    """The base of all models. Its methods take a `Batch` of uint8 pixels; `forward` is each model's own."""
+    """The base of all models. Its methods take a `Batch` of uint8 pixels; `forward` is each model's own.
+
+    A family implements `infer`, `decode`, `losses` and `backbone_body`. The rest have defaults.
+    """
 
     config: ModelConfig
-    key = "boxes"  # or "lines": the shapes that the model finds
-    # True if `infer` and `losses` need only a batch's tensors and never wait for the device.
-    replayable = False
-    # True if an image's result is the same beside images of any other size.
-    ignores_padding = False
-    needs_proposals = False
-    # The modules whose rows are classes, by name; and whether "no object" is their first or last class.
-    class_heads: tuple[str, ...] = ()
-    background_first = False
 
-    def infer(self, batch: Batch) -> dict[str, Any]:
+    @property
+    def family(self) -> Family:
+        """The record of this kind of model."""
+        return FAMILIES[self.config.architecture]
+
+    @property
+    def key(self) -> str:
+        """The shapes that the model finds: "boxes" or "lines"."""
+        return self.family.key
+
+    @property
+    def replayable(self) -> bool:
+        """Whether `infer` and `losses` need only a batch's tensors and never wait for the device, as graphs ask."""
+        return False
+
+    @property
+    def ignores_padding(self) -> bool:
+        """Whether an image's result is the same beside images of any other size."""
+        return False
+
+    @property
+    def needs_proposals(self) -> bool:
+        """Whether batches must come with region proposals."""
+        return False
+
+    def infer(self, batch: Batch) -> ModelOutputs:
+        """Runs the network on a batch, and returns what `decode` needs. A replayable model returns only tensors."""
         raise NotImplementedError
 
-    def decode(self, outputs: dict[str, Any], batch: Batch, threshold: float) -> list[dict[str, Tensor]]:
-        """Per image, by falling score: scores, class indices as labels, and shapes in original pixels."""
+    def decode(self, outputs: ModelOutputs, batch: Batch, threshold: float) -> list[Detections]:
+        """Returns each image's N detections that score at least `threshold`, by falling score.
+
+        They are `scores` [N], class indices as `labels` [N], and `boxes` or `lines` [N, 4] in the original pixels.
+        """
         raise NotImplementedError
 
     def build_criterion(self, settings: LossConfig) -> nn.Module:
+        """Returns the module that `losses` is given. A model that computes its own losses needs none."""
         return nn.Identity()
 
-    def losses(self, batch: Batch, criterion: Any, num_boxes: Tensor) -> dict[str, Tensor]:
-        """Scalars to log. The one to minimise is "loss"."""
+    def losses(self, batch: Batch, criterion: nn.Module, num_boxes: Tensor) -> dict[str, Tensor]:
+        """Returns scalars to log, of which "loss" is minimised. `num_boxes` is the mean target count of a batch."""
         raise NotImplementedError
 
-    def resnet(self) -> nn.Module:
-        """The part that takes ImageNet weights under torchvision's keys."""
+    def backbone_body(self) -> nn.Module:
+        """Returns the part that takes ImageNet weights, and that `lr_backbone=0` freezes."""
         raise NotImplementedError
 
-    def by_class(self, rows: Tensor, classes: int) -> Tensor:
-        """A view of a class head's weight or bias with one entry per class, background included."""
-        return rows.unflatten(0, (classes, -1))
+    def freeze_all_but_mask_head(self) -> None:
+        """Leaves only the mask head to train."""
+        raise ValueError(f"this {self.family.name} has no mask head to train on frozen weights")
+
+    def is_class_head(self, key: str) -> bool:
+        """Whether a key of the state dict is a weight or bias with rows for each class."""
+        return re.search(self.family.class_heads, key.rpartition(".")[0]) is not None
+
+    def by_class(self, key: str, rows: Tensor, num_classes: int) -> Tensor:
+        """Returns a view [logits, ...] of a class head's tensor, in the order of the family's `scores`."""
+        return rows.unflatten(0, (self.family.scores.num_logits(num_classes), -1))
+
+    def key_in(self, source: "Detector", key: str) -> str | None:
+        """Returns the key in `source` that one of this model's tensors starts from, or None for a new part."""
+        return key
 
     def pinned_to_fp32(self) -> list[nn.Module]:
+        """Returns the modules that run outside autocast, and so must keep fp32 weights."""
         return []
 
     def normalised(self, batch: Batch) -> NestedTensor:
+        """Returns a batch's pixels as fp32 [B, 3, H, W], normalised as the config says, with their padding mask."""
         return batch.normalised(self.config.mean, self.config.std)
 
     def box_frames(self, batch: Batch) -> list[tuple[float, float]]:
-        """Per image, the (height, width) in its original pixels that the model's coordinates are fractions of."""
+        """Returns for each image the (height, width), in its original pixels, that coordinates are fractions of."""
         canvas = self.config.canvas
         if canvas is None:
             return list(batch.original_sizes)
@@ -67,7 +111,7 @@ class Detector(nn.Module):
         ]
 
     def live_config(self) -> ModelConfig:
-        """The config, corrected for any head that the user has replaced since."""
+        """Returns the config, corrected for any head that the user has replaced since."""
         return self.config
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -75,6 +119,7 @@ class Detector(nn.Module):
         storage.write(folder, self.live_config(), self.state_dict())
 
     def set_activation_checkpointing(self, enabled: bool) -> None:
+        """Makes the backward pass recompute activations, which saves memory and costs time."""
         for module in self.modules():
             if isinstance(module, Checkpointable):
                 module.checkpointing = enabled

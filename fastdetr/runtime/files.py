@@ -62,6 +62,11 @@ def write_json_list(path: Path, entries: Iterator[object]) -> None:
         file.write("]\n")
 
 
+def cache_folder(name: str) -> Path:
+    """Returns where one kind of file is kept between runs: under ~/.cache/fastdetr, unless XDG_CACHE_HOME is set."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastdetr", name)
+
+
 def read_json(path: Path) -> Any:
     """Returns the contents of a JSON file in UTF-8 or UTF-16, or raises a ValueError that names it."""
     try:

@@ -3,9 +3,12 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+
+import tyro
 
 from fastdetr.config import LossConfig
+from fastdetr.models.families import model_names
 
 _LOWEST_VALUES = {
     0: ("lr", "lr_backbone", "lr_class_head", "weight_decay", "warmup_steps", "num_workers", "seed", "start_epoch"),
@@ -21,8 +24,8 @@ class TrainConfig(LossConfig):
     """A folder of COCO JSON, Pascal VOC or YOLO data, to fine-tune on."""
     output_dir: Path | None = None
     """For checkpoints, logs and pictures. The same command continues an unfinished run in it."""
-    model: Literal["detr", "letr", "letr_coarse", "letr_fine", "faster_rcnn", "retinanet", "fast_rcnn", "rcnn"] = "detr"
-    """What to train. letr runs the coarse, fine and focal stages in turn."""
+    model: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(model_names()) + "}")] = "detr"
+    """What to train; by default the model of `weights`. letr runs the coarse, fine and focal stages in turn."""
     weights: str | None = None
     """To start from: a Hub id, a folder or a file, or "none". By default COCO's, if they fit the model."""
     backbone_weights: str | None = None
@@ -114,6 +117,8 @@ class TrainConfig(LossConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.model not in model_names():
+            raise ValueError(f"model must be one of {', '.join(model_names())}, got {self.model!r}")
         for name in ("data", "output_dir", "coco_path", "coco_panoptic_path"):
             value = getattr(self, name)
             setattr(self, name, Path(value) if value else None)
@@ -130,9 +135,13 @@ class TrainConfig(LossConfig):
                 settings[setting.name] = value
         return settings
 
+    def changed(self, **settings: Any) -> "TrainConfig":
+        """Returns a copy with these settings. Unlike `dataclasses.replace`, it remembers which were given."""
+        return TrainConfig(**self.given() | settings)
+
     def check(self) -> None:
         """Raises a ValueError for a setting that is out of range, or that contradicts another."""
-        super().__post_init__()  # a field may have been assigned since
+        self.__post_init__()  # a field may have been assigned since
         for bound, names in _LOWEST_VALUES.items():
             for name in names:
                 value = getattr(self, name)

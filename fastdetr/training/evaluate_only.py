@@ -8,13 +8,13 @@ from fastdetr.data.folder import Dataset
 from fastdetr.data.split import Split
 from fastdetr.inference.evaluate import check_classes, evaluate, wanted_by, write_report
 from fastdetr.models.detector import Detector
+from fastdetr.models.families import STAGED, families_of
 from fastdetr.runtime.files import JsonObject
 from fastdetr.runtime.log import logger
 from fastdetr.training import logs, run_data, starting_model, stored_settings
 from fastdetr.training.checkpoint import Checkpoint, find_checkpoint
 from fastdetr.training.config import TrainConfig
 from fastdetr.training.ranks import Ranks
-from fastdetr.training.recipes import STAGED
 from fastdetr.training.run import UserParts, placed
 from fastdetr.training.run_folder import RunFolder
 from fastdetr.training.validation import predictor_for
@@ -75,7 +75,7 @@ def _model(config: TrainConfig, parts: UserParts, source: str | Path | None) -> 
     if model is None:
         assert source is not None
         model = starting_model.stored_model(config, source, parts.backbone)
-        if "model" in config.given() and not model.config.architecture.startswith(config.model):
+        if "model" in config.given() and model.family not in families_of(config.model):
             raise ValueError(
                 f"{source} is a {model.config.architecture} model, so there is no trained {config.model} to evaluate"
             )

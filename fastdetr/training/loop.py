@@ -5,7 +5,6 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -43,13 +42,14 @@ class Loop:
         self.workers = _default_workers(self.on_gpu) if config.num_workers is None else config.num_workers
 
         self.saved_at = time.monotonic()
-        self.module: Any = objective
+        self.module: nn.Module = objective
         # fp16 needs its loss scaled before the backward pass, which a graph has already run.
         capturable = (
             objective.model.replayable and objective.dtype != torch.float16 and not config.activation_checkpointing
         )
         if self.on_gpu and config.cuda_graphs and capturable:
-            self.module, samples.graph_grid = GraphedObjective(objective, CudaRecorder(ranks.device)), self.grid
+            self.module = GraphedObjective(objective, CudaRecorder(ranks.device))
+            samples.graph_grid = self.grid
         if ranks.count > 1:
             self.module = nn.parallel.DistributedDataParallel(
                 self.module, broadcast_buffers=False, gradient_as_bucket_view=True
@@ -122,14 +122,18 @@ class Loop:
         num_boxes = torch.full((), mean_boxes, dtype=torch.float32, device=self.ranks.device)
         logged = []
         for batch in batches:
-            shares_gradients = batch is batches[-1] or self.ranks.count == 1
-            with contextlib.nullcontext() if shares_gradients else self.module.no_sync():
+            with self._sharing_gradients(batch is batches[-1]):
                 loss, values = self.module(batch.to(self.ranks.device), num_boxes)
                 loss.backward(self.optimization.loss_scale / len(batches))
             logged.append(values)
         skipped = self.optimization.step(step)
         images = [index for batch in batches for index in batch.indices]
         tally.add(torch.stack(logged).mean(0), skipped, images)
+
+    def _sharing_gradients(self, shares: bool) -> contextlib.AbstractContextManager[None]:
+        if isinstance(self.module, nn.parallel.DistributedDataParallel) and not shares:
+            return self.module.no_sync()
+        return contextlib.nullcontext()
 
 
 def _default_workers(on_gpu: bool) -> int:

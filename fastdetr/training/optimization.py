@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastdetr.models.detector import Detector
 from fastdetr.training.config import ResolvedConfig
+from fastdetr.training.parameter_groups import Group, parameter_groups
 
 _MOST_WARMUP_STEPS = 500
 _WARMUP_SHARE = 0.05
@@ -30,10 +31,10 @@ class Optimization:
         if config.warmup_steps is not None:
             self.warmup_steps = config.warmup_steps
 
-        groups = _parameter_groups(model, class_head_apart=config.lr_class_head != config.lr)
-        self.rates = [config.lr, config.lr_backbone, config.lr_class_head][: len(groups)]
-        self.parameters = [parameter for group in groups for parameter in group]
-        self.optimizer = _fused_optimizer(groups, self.rates, config)
+        groups = parameter_groups(model, config, class_heads_apart=config.lr_class_head != config.lr)
+        self.rates = [group.rate for group in groups]
+        self.parameters = [parameter for group in groups for parameter in group.parameters]
+        self.optimizer = _fused_optimizer(groups, config.optimizer)
 
         self.scales_loss = dtype == torch.float16
         self.loss_scale = self.parameters[0].new_full((), _FIRST_FP16_SCALE if self.scales_loss else 1)
@@ -103,7 +104,8 @@ class Optimization:
     def _moments(self, stored: Mapping[str, Any]) -> dict[int, dict[str, Tensor]]:
         """The stored state by our parameters' positions. A new rate can have moved the class head between groups."""
         stored_groups = [group["params"] for group in stored["param_groups"]]
-        groups = _parameter_groups(self.model, class_head_apart=len(stored_groups) > 2)
+        were_apart = len(stored_groups) > len(parameter_groups(self.model, self.config, class_heads_apart=False))
+        groups = [group.parameters for group in parameter_groups(self.model, self.config, were_apart)]
         stored_sizes = [len(group) for group in stored_groups]
         sizes = [len(group) for group in groups]
         if sizes != stored_sizes or ("betas" in stored["param_groups"][0]) != (self.config.optimizer == "adamw"):
@@ -145,30 +147,13 @@ class _NormStatistics:
             torch._foreach_copy_(self.live, self.last_good.split([len(buffer) for buffer in self.live]))
 
 
-def _parameter_groups(model: Detector, class_head_apart: bool) -> list[list[Tensor]]:
-    """The first two groups are the original's, whose optimiser state goes by position."""
-    main: list[Tensor] = []
-    backbone: list[Tensor] = []
-    class_head: list[Tensor] = []
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            continue
-        if class_head_apart and name.rpartition(".")[0] in model.class_heads:
-            class_head.append(parameter)
-        elif "backbone" in name:
-            backbone.append(parameter)
-        else:
-            main.append(parameter)
-    return [main, backbone, class_head] if class_head else [main, backbone]
-
-
-def _fused_optimizer(groups: list[list[Tensor]], rates: list[float], config: ResolvedConfig) -> torch.optim.Optimizer:
-    settings = [{"params": group, "lr": rate} for group, rate in zip(groups, rates, strict=True)]
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW(settings, weight_decay=config.weight_decay, fused=True)
-    optimizer = torch.optim.SGD(settings, momentum=0.9, weight_decay=config.weight_decay, fused=True)
+def _fused_optimizer(groups: list[Group], kind: str) -> torch.optim.Optimizer:
+    settings = [{"params": group.parameters, "lr": group.rate, "weight_decay": group.weight_decay} for group in groups]
+    if kind == "adamw":
+        return torch.optim.AdamW(settings, fused=True)
+    optimizer = torch.optim.SGD(settings, momentum=0.9, fused=True)
     for group in groups:
-        for parameter in group:  # or a skipped first step would leave it uninitialised
+        for parameter in group.parameters:  # or a skipped first step would leave it uninitialised
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 

@@ -112,9 +112,9 @@ class Run:
         config = self.config
         model = self.model
         if config.frozen_weights:
-            model.get_submodule("detr").requires_grad_(False)
+            model.freeze_all_but_mask_head()
         if config.lr_backbone == 0:
-            model.resnet().requires_grad_(False)
+            model.backbone_body().requires_grad_(False)
         model.set_activation_checkpointing(config.activation_checkpointing)
 
         samples = samples_for(model, self.selection.train, config.augmentation, config.seed)

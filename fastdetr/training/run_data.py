@@ -12,7 +12,7 @@ from fastdetr.runtime.files import JsonObject, read_json
 from fastdetr.training import first_release, stored_settings
 from fastdetr.training.checkpoint import Checkpoint
 from fastdetr.training.config import TrainConfig
-from fastdetr.training.recipes import recipe_for
+from fastdetr.training.recipes import family_for
 from fastdetr.training.run_folder import RECORD_FILE
 
 
@@ -56,7 +56,7 @@ def named_splits(config: TrainConfig, user_data: UserData, dataset: Dataset) -> 
 def select(config: TrainConfig, user_data: UserData, checkpoint: Checkpoint | None) -> selection.Selection:
     """Returns the images that a run trains and validates on. One that goes on from `checkpoint` keeps its own."""
     wanted = Wanted(
-        lines=recipe_for(config).lines,
+        lines=family_for(config).key == "lines",
         masks=config.masks,
         panoptic=config.dataset_file == "coco_panoptic",
         remove_difficult=config.remove_difficult,

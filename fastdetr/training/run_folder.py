@@ -13,12 +13,12 @@ from fastdetr.config import ClassId
 from fastdetr.data.record import SplitRecord
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
+from fastdetr.models.families import STAGED
 from fastdetr.runtime.files import JsonObject, partial_path, read_json, replacing, write_json, writing
 from fastdetr.runtime.log import logger
 from fastdetr.training import stored_settings
 from fastdetr.training.checkpoint import CHECKPOINT, find_checkpoint
 from fastdetr.training.config import TrainConfig
-from fastdetr.training.recipes import STAGED
 from fastdetr.training.stored_settings import SETTINGS_FILE
 
 RECORD_FILE = "split.json"

@@ -1,14 +1,15 @@
 """A model that is trained in stages, such as LETR. Each stage is a run in a folder of its own."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
 from fastdetr.models.detector import Detector
+from fastdetr.models.families import STAGED
+from fastdetr.models.families.record import Stage
 from fastdetr.runtime.files import JsonObject
 from fastdetr.training.config import TrainConfig
 from fastdetr.training.ranks import Ranks
-from fastdetr.training.recipes import Stage, completed, recipe_for
+from fastdetr.training.recipes import completed
 from fastdetr.training.run import Run, UserParts
 from fastdetr.training.run_folder import RunFolder
 from fastdetr.training.stored_settings import is_same_setting
@@ -23,7 +24,7 @@ def train_in_stages(
     """
     if config.resume and not is_same_setting(config.resume, str(folder.path)):
         raise ValueError(f"a run of {config.model} can be resumed only from its own output_dir, which has its stages")
-    stages = recipe_for(config).stages
+    stages = STAGED[config.model]
     folders = [RunFolder(folder.path / stage.folder) for stage in stages]
     folder.require_free_for_stages(first_stage=folders[0])
     for index, stage in enumerate(stages):
@@ -41,6 +42,7 @@ def _stage_config(config: TrainConfig, stage: Stage, folder: RunFolder, previous
     whole = completed(config)
     changes = {
         **stage.settings,
+        "model": stage.family,
         "epochs": max(1, round(stage.epochs_factor * whole.epochs)),
         "lr": whole.lr / stage.lr_divisor,
         "output_dir": folder.path,
@@ -48,7 +50,7 @@ def _stage_config(config: TrainConfig, stage: Stage, folder: RunFolder, previous
     }
     if previous is not None:
         changes |= {"weights": previous.best, "backbone_weights": None}
-    return dataclasses.replace(config, **changes)
+    return config.changed(**changes)
 
 
 def _set_aside(folders: Sequence[RunFolder]) -> None:

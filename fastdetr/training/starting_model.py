@@ -2,24 +2,22 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from fastdetr import models
-from fastdetr.config import ModelConfig
+from fastdetr.config import COCO_CLASSES, Fields, ModelConfig
 from fastdetr.data.split import Split
 from fastdetr.inference.evaluate import labels_of_classes
 from fastdetr.models.detector import Detector
 from fastdetr.runtime.log import logger
 from fastdetr.training.config import TrainConfig
-from fastdetr.training.recipes import recipe_for
+from fastdetr.training.recipes import family_for, recipe_for
 from fastdetr.weights.imagenet import load_backbone
-from fastdetr.weights.original import resnet_name
+from fastdetr.weights.inferred import resnet_name
 from fastdetr.weights.pretrained import adapted, from_pretrained
 from fastdetr.weights.tensors import locate, read_file, state_of
 
-ModelFields = dict[str, Any]  # values for some fields of ModelConfig
 # Weights fit only a model that agrees with them in these.
 _SHAPE_FLAGS = (
     "backbone",
@@ -33,7 +31,6 @@ _SHAPE_FLAGS = (
 )
 _SPARE_QUERIES = 1.2
 _QUERY_STEP = 50
-_COCO_CLASSES = {"coco": 91, "coco_panoptic": 250}
 
 
 def starting_weights(config: TrainConfig, has_own_backbone: bool) -> str | None:
@@ -58,10 +55,10 @@ def new_model(config: TrainConfig, train: Split, backbone: nn.Module | None) -> 
     flags = _model_flags(config)
     if config.backbone_weights not in (None, "none") and config.backbone is None and backbone is None:
         state = state_of(read_file(locate(str(config.backbone_weights))))
-        flags["backbone"] = resnet_name({f".{key}": tensor for key, tensor in state.items()})
+        flags = {**flags, "backbone": resnet_name(state)}
     if recipe_for(config).weights and not (config.weights or config.backbone_weights):
         logger.warning("the COCO weights do not fit this architecture, so only the backbone starts trained")
-    wanted = _fresh_config(config).changed(**flags | _class_settings(config, train))
+    wanted = _fresh_config(config).changed(**flags, **_class_settings(config, train))
     model = models.build(_with_enough_queries(wanted, config, train), backbone)
     load_backbone(model, config.backbone_weights)
     return model
@@ -71,7 +68,7 @@ def stored_model(config: TrainConfig, source: str | Path, backbone: nn.Module | 
     """Returns a checkpoint's or folder's model with its own classes, and the model flags of `config`."""
     flags = _model_flags(config)
     if backbone is not None:
-        flags["backbone"] = backbone
+        flags = {**flags, "backbone": backbone}
     return from_pretrained(source, **flags)
 
 
@@ -94,10 +91,10 @@ def take_class_ids(model: Detector, config: TrainConfig, split: Split) -> None:
 
 
 def _fresh_config(config: TrainConfig) -> ModelConfig:
-    return ModelConfig(architecture=config.model, **recipe_for(config).model_settings)
+    return ModelConfig(architecture=config.model, **family_for(config).model_settings)
 
 
-def _model_flags(config: TrainConfig) -> ModelFields:
+def _model_flags(config: TrainConfig) -> Fields:
     """The fields of ModelConfig that the user has set."""
     names = (*_SHAPE_FLAGS, "dilation", "masks", "num_queries", "image_size")
     flags = {name: getattr(config, name) for name in names if getattr(config, name)}
@@ -106,13 +103,13 @@ def _model_flags(config: TrainConfig) -> ModelFields:
     return flags | {"aux_loss": config.aux_loss}
 
 
-def _class_settings(config: TrainConfig, train: Split, count: int | None = None) -> ModelFields:
+def _class_settings(config: TrainConfig, train: Split, count: int | None = None) -> Fields:
     ids, names, stuff = train.classes
     if not config.coco_path:
         return {"class_names": names, "class_ids": ids, "num_classes": len(ids), "stuff_classes": stuff}
     # As in the original, a label is the category's own number.
     numbers = [int(class_id) for class_id in ids]
-    count = count or max(_COCO_CLASSES[config.dataset_file], max(numbers) + 1)
+    count = count or max(COCO_CLASSES[config.dataset_file], max(numbers) + 1)
     name_of = dict(zip(numbers, names, strict=True))
     return {
         "class_names": [name_of.get(number, "N/A") for number in range(count)],
@@ -128,12 +125,13 @@ def _fine_tuned(config: TrainConfig, train: Split, source: str, backbone: nn.Mod
     overrides = {name: flags[name] for name in ("dilation", "nheads", "backbone") if name in flags}
     if backbone is not None:
         overrides["backbone"] = backbone
-        flags.pop("backbone", None)
+        flags = {name: value for name, value in flags.items() if name != "backbone"}
     loaded = from_pretrained(source, **overrides)
 
     wanted = loaded.config.changed(architecture=config.model, masks=config.masks)
-    if recipe_for(config).lines and loaded.key != "lines":
-        wanted = wanted.changed(**recipe_for(config).model_settings, max_size=ModelConfig.max_size)
+    family = family_for(config)
+    if family.model_settings != loaded.family.model_settings:
+        wanted = wanted.changed(**family.model_settings)
     wanted = wanted.changed(**flags)
     if config.frozen_weights:
         wanted = wanted.changed(**_frozen_class_settings(config, train, loaded.config))
@@ -142,7 +140,7 @@ def _fine_tuned(config: TrainConfig, train: Split, source: str, backbone: nn.Mod
     return adapted(loaded, wanted, backbone)
 
 
-def _frozen_class_settings(config: TrainConfig, train: Split, frozen: ModelConfig) -> ModelFields:
+def _frozen_class_settings(config: TrainConfig, train: Split, frozen: ModelConfig) -> Fields:
     """A frozen class head cannot learn new classes, so it stays as it is."""
     if frozen.class_names is None or config.coco_path:
         return _class_settings(config, train)

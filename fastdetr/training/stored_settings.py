@@ -3,10 +3,11 @@
 import dataclasses
 from pathlib import Path
 
+from fastdetr.models.families import STAGED
 from fastdetr.runtime.files import JsonObject, read_json
 from fastdetr.runtime.log import logger
 from fastdetr.training.config import TrainConfig
-from fastdetr.training.recipes import STAGED, completed, recipe_for
+from fastdetr.training.recipes import completed, recipe_for
 
 SETTINGS_FILE = "run.json"
 DATA_SETTINGS = ("data", "coco_path", "coco_panoptic_path", "dataset_file")

@@ -1,7 +1,6 @@
 """The trainer's entry point, for Python and for the command."""
 
 import contextlib
-import dataclasses
 from pathlib import Path
 
 from torch import nn
@@ -9,17 +8,19 @@ from torch import nn
 from fastdetr.data.loader import Transforms
 from fastdetr.data.own_dataset import UserDataset
 from fastdetr.models.detector import Detector
+from fastdetr.models.families import STAGED
 from fastdetr.runtime.files import JsonObject
 from fastdetr.training import stored_settings
-from fastdetr.training.checkpoint import CHECKPOINT, Checkpoint
+from fastdetr.training.checkpoint import CHECKPOINT, Checkpoint, find_checkpoint
 from fastdetr.training.config import TrainConfig
 from fastdetr.training.evaluate_only import evaluate_only
 from fastdetr.training.ranks import Ranks
-from fastdetr.training.recipes import completed, recipe_for
+from fastdetr.training.recipes import completed
 from fastdetr.training.run import Run, UserParts
 from fastdetr.training.run_data import UserData
 from fastdetr.training.run_folder import RunFolder
 from fastdetr.training.stages import train_in_stages
+from fastdetr.weights.pretrained import family_of_weights
 
 
 class Trainer:
@@ -64,8 +65,9 @@ class Trainer:
         if config.output_dir is None:
             raise ValueError("training needs an output_dir")
         folder = RunFolder(config.output_dir)
+        config = _with_model_of_weights(config, folder)
         with folder.locked() if ranks.is_first else contextlib.nullcontext():
-            if recipe_for(config).stages:
+            if config.model in STAGED:
                 self.model, result = train_in_stages(config, folder, self._parts, ranks)
                 return result
             run = Run(completed(config), folder, self._parts, ranks)
@@ -81,6 +83,16 @@ class Trainer:
         return TrainConfig(**settings)
 
 
+def _with_model_of_weights(config: TrainConfig, folder: RunFolder) -> TrainConfig:
+    """Unless a model is named, it is the one that the starting weights hold."""
+    weights = config.resume or config.frozen_weights or config.weights
+    if "model" in config.given() or weights is None or weights == "none":
+        return config
+    if folder.checkpoint.exists() and (stored := folder.settings()):  # they may be gone, and are no longer needed
+        return config.changed(model=stored["model"])
+    return config.changed(model=family_of_weights(find_checkpoint(weights) if config.resume else weights))
+
+
 def _with_settings_of_resumed_run(config: TrainConfig) -> TrainConfig:
     """If `resume` names a run of ours, its settings apply, and a run's folder is its own output_dir."""
     if config.resume is None:
@@ -91,7 +103,7 @@ def _with_settings_of_resumed_run(config: TrainConfig) -> TrainConfig:
     if path.name == "last" and (path / CHECKPOINT).exists() and stored_settings.of_run(path.parent):
         path = path.parent
     if path.is_dir() and (stored := stored_settings.of_run(path)):
-        return dataclasses.replace(stored_settings.restored(stored, config), output_dir=config.output_dir or path)
+        return stored_settings.restored(stored, config).changed(output_dir=config.output_dir or path)
     file = path / CHECKPOINT if path.is_dir() else path
     if file.is_file() and (stored := Checkpoint(file).settings):
         return stored_settings.restored(stored, config)

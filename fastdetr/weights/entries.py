@@ -1,106 +1,126 @@
 """The original repository's ways to make a model: `build_model` and the torch.hub entries."""
 
-from typing import Any
+import argparse
+from collections.abc import Callable
+from typing import TypeVar
 
 from torch import nn
 
 from fastdetr import models
-from fastdetr.config import DEFAULT_WEIGHTS, PREPROCESSING_OPTIONS, LossConfig, ModelConfig
+from fastdetr.config import COCO_CLASSES, DEFAULT_WEIGHTS, LossConfig, ModelConfig
 from fastdetr.models.detector import Detector
 from fastdetr.models.postprocess import PostProcess, PostProcessPanoptic, PostProcessSegm
 from fastdetr.models.segmentation import PANOPTIC_THRESHOLD
 from fastdetr.weights.imagenet import load_backbone
-from fastdetr.weights.original import class_settings
+from fastdetr.weights.inferred import class_settings
+from fastdetr.weights.original import flags_of
 from fastdetr.weights.pretrained import from_pretrained
 
+# A model, with its postprocessor if that was asked for.
+Loaded = Detector | tuple[Detector, nn.Module]
+Entry = TypeVar("Entry", bound=Callable[..., Loaded])
 _RELEASES = "https://dl.fbaipublicfiles.com/detr/"
-_CLASSES_OF_DATASET = {"coco": 91, "coco_panoptic": 250}
+_DEFAULT_FLAGS = {"aux_loss": True, "dataset_file": "coco", "lr_backbone": 1e-5, "position_embedding": "sine"}
+_OLD_POSITION_NAMES = {"v2": "sine", "v3": "learned"}
+_CLASSES_OF_OTHER_DATA = 20
 
 
-def _panoptic_postprocessor(config: ModelConfig, threshold: float = PANOPTIC_THRESHOLD) -> PostProcessPanoptic:
-    is_thing = {label: label not in (config.stuff_classes or ()) for label in range(config.num_classes)}
-    return PostProcessPanoptic(is_thing, threshold)
+def build_model(args: argparse.Namespace) -> tuple[Detector, nn.Module, dict[str, nn.Module]]:
+    """Returns the model, criterion and postprocessors for the flags of the original main.py.
 
-
-def build_model(args: Any) -> tuple[Detector, nn.Module, dict[str, nn.Module]]:
-    """The model, criterion and postprocessors for the original main.py's flags; missing ones take its defaults.
-
-    `num_classes` and `backbone_weights` (a Hub id, a file or "none") are honoured if `args` has them.
+    A flag that is missing takes the original's default. `num_classes` and `backbone_weights` (a Hub id, a file or
+    "none") are honoured if `args` has them.
     """
-    flags = {"aux_loss": True, "dataset_file": "coco", "lr_backbone": 1e-5, **vars(args)}
-    # Forks have flags with some of these names, and other meanings.
-    flags = {name: value for name, value in flags.items() if name not in PREPROCESSING_OPTIONS}
-    flags["position_embedding"] = {"v2": "sine", "v3": "learned"}.get(
-        name := flags.get("position_embedding", "sine"), name
-    )
-    classes = flags.get("num_classes") or _CLASSES_OF_DATASET.get(flags["dataset_file"], 20)
+    flags = {**_DEFAULT_FLAGS, **flags_of(vars(args))}
+    flags["position_embedding"] = _OLD_POSITION_NAMES.get(flags["position_embedding"], flags["position_embedding"])
+    classes = flags.get("num_classes") or COCO_CLASSES.get(flags["dataset_file"], _CLASSES_OF_OTHER_DATA)
     config = ModelConfig.from_flags(flags, **class_settings(classes, bool(flags.get("masks"))))
     model = models.build(config)
-    if not (flags.get("resume") or flags.get("frozen_weights")) or flags.get("backbone_weights"):
+    will_be_overwritten = flags.get("resume") or flags.get("frozen_weights")
+    if flags.get("backbone_weights") or not will_be_overwritten:
         load_backbone(model, flags.get("backbone_weights"))
     if flags["lr_backbone"] <= 0:
-        model.resnet().requires_grad_(False)
+        model.backbone_body().requires_grad_(False)
+
     postprocessors: dict[str, nn.Module] = {"bbox": PostProcess()}
     if config.masks:
         if flags.get("frozen_weights"):
-            model.get_submodule("detr").requires_grad_(False)
+            model.freeze_all_but_mask_head()
         postprocessors["segm"] = PostProcessSegm()
         if flags["dataset_file"] == "coco_panoptic":
-            postprocessors["panoptic"] = _panoptic_postprocessor(config)
+            postprocessors["panoptic"] = _panoptic_postprocessor(config, PANOPTIC_THRESHOLD)
     criterion = model.build_criterion(LossConfig.from_flags(flags))
     return model, criterion.to(flags.get("device") or "cpu"), postprocessors
 
 
-def _entry(name: str, weights: str, backbone: str, dilation: bool = False, masks: bool = False) -> Any:
+def _panoptic_postprocessor(config: ModelConfig, threshold: float) -> PostProcessPanoptic:
+    is_thing = {label: label not in (config.stuff_classes or ()) for label in range(config.num_classes)}
+    return PostProcessPanoptic(is_thing, threshold)
+
+
+def _model(config: ModelConfig, weights: str | None, backbone_weights: str | None) -> Detector:
+    if weights is not None:
+        overrides = {"num_classes": config.num_classes, "dilation": config.dilation, "nheads": config.nheads}
+        return from_pretrained(weights, **overrides).train()
+    model = models.build(config)
+    load_backbone(model, backbone_weights)
+    return model
+
+
+def _detection_entry(name: str, weights: str, backbone: str, dilation: bool = False) -> Callable[..., Loaded]:
     def entry(
         pretrained: bool = False,
-        num_classes: int = 250 if masks else 91,
+        num_classes: int = COCO_CLASSES["coco"],
         return_postprocessor: bool = False,
         *,
-        threshold: float = PANOPTIC_THRESHOLD,
         backbone_weights: str | None = None,
-    ) -> Any:
-        if pretrained:
-            model = from_pretrained(weights, num_classes=num_classes, dilation=dilation, nheads=8).train()
-        else:
-            model = models.build(
-                ModelConfig(backbone=backbone, dilation=dilation, masks=masks, **class_settings(num_classes, masks))
-            )
-            load_backbone(model, backbone_weights)
-        if not return_postprocessor:
-            return model
-        return model, _panoptic_postprocessor(model.config, threshold) if masks else PostProcess()
+    ) -> Loaded:
+        config = ModelConfig(backbone=backbone, dilation=dilation, num_classes=num_classes)
+        model = _model(config, weights if pretrained else None, backbone_weights)
+        return (model, PostProcess()) if return_postprocessor else model
 
-    def panoptic_entry(
+    return _described(entry, name, "DETR", backbone, dilation)
+
+
+def _panoptic_entry(name: str, weights: str, backbone: str, dilation: bool = False) -> Callable[..., Loaded]:
+    def entry(
         pretrained: bool = False,
-        num_classes: int = 250,
+        num_classes: int = COCO_CLASSES["coco_panoptic"],
         threshold: float = PANOPTIC_THRESHOLD,
         return_postprocessor: bool = False,
-        **more: Any,
-    ) -> Any:
-        return entry(pretrained, num_classes, return_postprocessor, threshold=threshold, **more)
+        *,
+        backbone_weights: str | None = None,
+    ) -> Loaded:
+        config = ModelConfig(backbone=backbone, dilation=dilation, masks=True, **class_settings(num_classes, True))
+        model = _model(config, weights if pretrained else None, backbone_weights)
+        return (model, _panoptic_postprocessor(model.config, threshold)) if return_postprocessor else model
 
-    chosen: Any = panoptic_entry if masks else entry
-    chosen.__name__ = chosen.__qualname__ = name
-    variant = ", dilated" * dilation + ", for panoptic segmentation" * masks
-    chosen.__doc__ = f"DETR on {backbone}{variant}; trained on COCO if `pretrained`."
-    return chosen
+    return _described(entry, name, "panoptic DETR", backbone, dilation)
 
 
-detr_resnet50 = _entry("detr_resnet50", DEFAULT_WEIGHTS, "resnet50")
-detr_resnet50_dc5 = _entry("detr_resnet50_dc5", _RELEASES + "detr-r50-dc5-f0fb7ef5.pth", "resnet50", dilation=True)
-detr_resnet101 = _entry("detr_resnet101", _RELEASES + "detr-r101-2c7b67e5.pth", "resnet101")
-detr_resnet101_dc5 = _entry("detr_resnet101_dc5", _RELEASES + "detr-r101-dc5-a2e86def.pth", "resnet101", dilation=True)
-detr_resnet50_panoptic = _entry(
-    "detr_resnet50_panoptic", _RELEASES + "detr-r50-panoptic-00ce5173.pth", "resnet50", masks=True
+def _described(entry: Entry, name: str, kind: str, backbone: str, dilation: bool) -> Entry:
+    """torch.hub lists and documents the entries by these attributes."""
+    entry.__name__ = name
+    entry.__qualname__ = name
+    body = f"dilated {backbone}" if dilation else backbone
+    entry.__doc__ = f"Returns {kind} on a {body}, trained on COCO if `pretrained`, and its postprocessor if asked."
+    return entry
+
+
+detr_resnet50 = _detection_entry("detr_resnet50", DEFAULT_WEIGHTS, "resnet50")
+detr_resnet50_dc5 = _detection_entry(
+    "detr_resnet50_dc5", _RELEASES + "detr-r50-dc5-f0fb7ef5.pth", "resnet50", dilation=True
 )
-detr_resnet50_dc5_panoptic = _entry(
-    "detr_resnet50_dc5_panoptic",
-    _RELEASES + "detr-r50-dc5-panoptic-da08f1b1.pth",
-    "resnet50",
-    dilation=True,
-    masks=True,
+detr_resnet101 = _detection_entry("detr_resnet101", _RELEASES + "detr-r101-2c7b67e5.pth", "resnet101")
+detr_resnet101_dc5 = _detection_entry(
+    "detr_resnet101_dc5", _RELEASES + "detr-r101-dc5-a2e86def.pth", "resnet101", dilation=True
 )
-detr_resnet101_panoptic = _entry(
-    "detr_resnet101_panoptic", _RELEASES + "detr-r101-panoptic-40021d53.pth", "resnet101", masks=True
+detr_resnet50_panoptic = _panoptic_entry(
+    "detr_resnet50_panoptic", _RELEASES + "detr-r50-panoptic-00ce5173.pth", "resnet50"
+)
+detr_resnet50_dc5_panoptic = _panoptic_entry(
+    "detr_resnet50_dc5_panoptic", _RELEASES + "detr-r50-dc5-panoptic-da08f1b1.pth", "resnet50", dilation=True
+)
+detr_resnet101_panoptic = _panoptic_entry(
+    "detr_resnet101_panoptic", _RELEASES + "detr-r101-panoptic-40021d53.pth", "resnet101"
 )

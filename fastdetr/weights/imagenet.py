@@ -10,7 +10,10 @@ from fastdetr.weights.tensors import load_exactly, locate, read_file, state_of
 
 
 def load_backbone(model: Detector, source: str | os.PathLike[str] | None = None) -> None:
-    """From a Hub id or a file with torchvision's keys; by default the paper's. "none" leaves it random."""
+    """Loads ImageNet weights into a model's backbone.
+
+    `source` is a Hub id or a file with torchvision's keys, or "none" to load nothing. By default it is the paper's.
+    """
     name = model.config.backbone
     if source == "none" or (source is None and name == "custom"):
         return
@@ -22,7 +25,7 @@ def load_backbone(model: Detector, source: str | os.PathLike[str] | None = None)
         source = f"timm/{name}.a1_in1k"
         logger.warning(f"{error}; taking the ImageNet weights {source} from the Hub instead (see backbone_weights)")
         path = locate(source)
-    parts = dict(model.resnet().named_children())
+    parts = dict(model.backbone_body().named_children())
     unused = tuple(f"{part}." for part in ("fc", "layer4") if part not in parts)
     state = {key: tensor for key, tensor in state_of(read_file(path)).items() if not key.startswith(unused)}
-    load_exactly(model.resnet(), state, source or path)
+    load_exactly(model.backbone_body(), state, source or path)

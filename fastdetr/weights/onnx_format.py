@@ -10,17 +10,22 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from fastdetr.config import Size
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
-from fastdetr.models.detr import SetPredictor
 from fastdetr.runtime.files import replacing
 from fastdetr.structures.nested import NestedTensor, outside
 
-_LOGIT_TOLERANCE, _COORD_TOLERANCE = 1e-2, 1e-3
+_LOGIT_TOLERANCE = 1e-2
+_COORD_TOLERANCE = 1e-3
+_AXES = {"images": {0: "batch", 2: "height", 3: "width"}, "mask": {0: "batch", 1: "height", 2: "width"}}
+# The sizes of the images in one batch to trace, and in others to check.
+_TRACED_BATCH = [(230, 170), (150, 330)]
+_CHECKED_BATCHES = ([(256, 320)], [(97, 200), (190, 130), (260, 75)])
 
 
-class _Flat(nn.Module):
-    def __init__(self, model: SetPredictor) -> None:
+class _TensorsInAndOut(nn.Module):
+    def __init__(self, model: Detector) -> None:
         super().__init__()
         self.model = model
 
@@ -29,29 +34,27 @@ class _Flat(nn.Module):
         return outputs["pred_logits"], outputs[f"pred_{self.model.key}"]
 
 
-def _example(*sizes: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    height, width = torch.tensor(sizes).amax(0).tolist()
-    mask = outside(torch.tensor(sizes), height, width)
-    return torch.randn(len(sizes), 3, height, width, generator=torch.Generator().manual_seed(0)) * ~mask[:, None], mask
-
-
 @torch.no_grad()
 def write(model: Detector, path: Path) -> None:
-    """Inputs: normalised `images` [B, 3, H, W], and `mask` [B, H, W], True on the padding."""
-    if not isinstance(model, SetPredictor) or model.config.masks:
-        raise ValueError("ONNX export is for DETR without a mask head, and for LETR")
+    """Writes a graph from normalised `images` [B, 3, H, W] and their padding `mask` [B, H, W] to the predictions."""
+    if model.config.masks:
+        raise ValueError("a model with a mask head cannot be exported as onnx")
     for package in ("onnx", "onnxscript", "onnxruntime"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f"ONNX export needs {package}: install fastdetr[onnx]")
-    import onnxruntime
 
-    flat = _Flat(copy.deepcopy(model).to("cpu", torch.float32)).eval()
-    flat.model.fix_for_inference(torch.float32)
-    axes = {"images": {0: "batch", 2: "height", 3: "width"}, "mask": {0: "batch", 1: "height", 2: "width"}}
+    network = _TensorsInAndOut(copy.deepcopy(model).to("cpu", torch.float32)).eval()
+    network.model.fix_for_inference(torch.float32)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        names = {"input_names": list(axes), "output_names": ["pred_logits", f"pred_{model.key}"]}
-        program = torch.onnx.export(flat, _example((230, 170), (150, 330)), dynamic_shapes=axes, verbose=False, **names)  # type: ignore[arg-type]
+        program = torch.onnx.export(
+            network,
+            _example(_TRACED_BATCH),
+            input_names=list(_AXES),
+            output_names=["pred_logits", f"pred_{model.key}"],
+            dynamic_shapes=_AXES,
+            verbose=False,
+        )
     assert program is not None
     program.model.metadata_props["fastdetr"] = json.dumps(storage.stored_config(model.live_config()))
     for node in program.model.graph.all_nodes():
@@ -59,13 +62,27 @@ def write(model: Detector, path: Path) -> None:
 
     with replacing(path) as temporary:
         temporary.write_bytes(program.model_proto.SerializeToString())
-        session = onnxruntime.InferenceSession(temporary, providers=["CPUExecutionProvider"])
-        for inputs in (_example((256, 320)), _example((97, 200), (190, 130), (260, 75))):
-            actual = session.run(None, {name: tensor.numpy() for name, tensor in zip(axes, inputs, strict=True)})
-            for theirs, ours, tolerance in zip(
-                actual, flat(*inputs), (_LOGIT_TOLERANCE, _COORD_TOLERANCE), strict=True
-            ):
-                if not (error := (torch.from_numpy(theirs) - ours).abs().max()) <= tolerance:
-                    raise ValueError(
-                        f"ONNX Runtime's outputs differ from the model's by {error:.3g}, so nothing was written"
-                    )
+        _check(temporary, network)
+
+
+def _check(path: Path, network: _TensorsInAndOut) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for sizes in _CHECKED_BATCHES:
+        images, mask = _example(sizes)
+        actual = session.run(None, {"images": images.numpy(), "mask": mask.numpy()})
+        expected = network(images, mask)
+        for theirs, ours, tolerance in zip(actual, expected, (_LOGIT_TOLERANCE, _COORD_TOLERANCE), strict=True):
+            error = (torch.from_numpy(theirs) - ours).abs().max()
+            if not error <= tolerance:
+                raise ValueError(
+                    f"ONNX Runtime's outputs differ from the model's by {error:.3g}, so nothing was written"
+                )
+
+
+def _example(sizes: list[Size]) -> tuple[Tensor, Tensor]:
+    height, width = torch.tensor(sizes).amax(0).tolist()
+    mask = outside(torch.tensor(sizes), height, width)
+    images = torch.randn(len(sizes), 3, height, width, generator=torch.Generator().manual_seed(0))
+    return images * ~mask[:, None], mask

@@ -1,20 +1,22 @@
+"""A model from stored weights, in any format that a family can read."""
+
 import contextlib
+import importlib
 import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastdetr import models
-from fastdetr.config import PREPROCESSING_OPTIONS, ModelConfig
+from fastdetr.config import PREPROCESSING_OPTIONS, Fields, ModelConfig
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
-from fastdetr.runtime.files import read_json
-from fastdetr.weights import original, torchvision_format, transformers_format
-from fastdetr.weights.tensors import State, load_exactly, locate, read_file, state_of
+from fastdetr.models.families import FAMILIES
+from fastdetr.weights.source import Reader, WeightSource
+from fastdetr.weights.tensors import State, load_exactly, locate
 from fastdetr.weights.transfer import transfer
 
 # Settings that leave every tensor's shape and meaning as they are.
@@ -22,15 +24,18 @@ _FREE_SETTINGS = {"dilation", "dropout", "nheads", "aux_loss", "isolate_padding"
 _FREE_SETTINGS |= {"stuff_classes", "image_size", "max_size", "mean", "std", *PREPROCESSING_OPTIONS}
 
 
-def from_pretrained(source: str | os.PathLike[str], **overrides: Any) -> Detector:
-    """A model in eval mode from a Hub id, our folder, a transformers folder or an original .pth.
+def from_pretrained(source: str | os.PathLike[str], **overrides: object) -> Detector:
+    """Returns a model in eval mode.
 
-    `overrides` are ModelConfig's fields. Other classes, more queries or `masks=True` keep the
-    weights that still fit. A model saved with a custom backbone takes it as `backbone=module`.
+    Args:
+        source: a Hub id, a URL, a folder of ours or of transformers, or a file of the original or of torchvision.
+        overrides: fields of ModelConfig. Other classes, more queries or `masks=True` keep the weights that still
+            fit. A model that was saved with a custom backbone takes it as `backbone=module`.
     """
-    backbone = overrides.pop("backbone") if isinstance(overrides.get("backbone"), nn.Module) else None
-    path = locate(source)
-    stored, state = _read(path, overrides)
+    backbone = None
+    if isinstance(overrides.get("backbone"), nn.Module):
+        backbone = cast(nn.Module, overrides.pop("backbone"))
+    stored, state = _read(WeightSource.open(locate(source)), overrides)
     if (stored.backbone == "custom") != (backbone is not None):
         raise ValueError(
             "backbone=module is needed for a model saved with a custom backbone, "
@@ -42,8 +47,17 @@ def from_pretrained(source: str | os.PathLike[str], **overrides: Any) -> Detecto
     return adapted(model, stored.changed(**overrides), backbone).eval()
 
 
+def family_of_weights(source: str | os.PathLike[str]) -> str:
+    """Returns the name of the family of the model that `from_pretrained` would give."""
+    opened = WeightSource.open(locate(source))
+    if opened.is_ours:
+        return storage.read_config(opened.config).architecture
+    _, family = _recognised(opened)
+    return family
+
+
 def adapted(model: Detector, wanted: ModelConfig, backbone: nn.Module | None = None) -> Detector:
-    """The model itself if it is as wanted, and otherwise a new one with the weights that fit."""
+    """Returns the model itself if it is as wanted, and otherwise a new one with the weights that fit."""
     changed = {name for name, value in vars(wanted).items() if value != getattr(model.config, name)}
     if not changed:
         return model
@@ -53,29 +67,38 @@ def adapted(model: Detector, wanted: ModelConfig, backbone: nn.Module | None = N
     return result
 
 
-def _read(path: Path, overrides: Mapping[str, Any]) -> tuple[ModelConfig, State]:
-    if path.name == storage.WEIGHTS and path.with_name(storage.CONFIG).exists():
-        path = path.parent
-    contents = read_file(path)
-    state = state_of(contents)
-    if isinstance(contents.get("config"), dict) and "format_version" in contents["config"]:
-        return storage.read_config(contents["config"]), state
-    if path.is_file() and torchvision_format.recognises(state):
-        return torchvision_format.read(state, path), state
-    if path.is_file():
-        return original.read(state, contents.get("args"), path, overrides)
-    if not (path / storage.CONFIG).exists():
-        raise FileNotFoundError(f"{path} has no {storage.CONFIG}")
-    stored = read_json(path / storage.CONFIG)
-    if "format_version" in stored:
-        return storage.read_config(stored), state
-    return transformers_format.read(stored, state, path)
+def _read(source: WeightSource, overrides: Fields) -> tuple[ModelConfig, State]:
+    if source.is_ours:
+        return storage.read_config(source.config), source.state
+    reader, _ = _recognised(source)
+    return reader.read(source, overrides)
+
+
+def _recognised(source: WeightSource) -> tuple[Reader, str]:
+    """The reader of someone else's weights, and the name of their family."""
+    for module in dict.fromkeys(module for family in FAMILIES.values() for module in family.readers):
+        reader = cast(Reader, importlib.import_module(module))
+        if family := reader.family_of(source):
+            return reader, family
+    if "model_type" in source.config:
+        raise ValueError(
+            f"cannot load {source.path}: fastdetr has no model for its model_type, {source.config['model_type']!r}; "
+            "fastdetr.patch speeds up transformers' own"
+        )
+    known = ", ".join(name for name, family in FAMILIES.items() if family.readers)
+    raise ValueError(f"{source.path} is not a checkpoint of a model that fastdetr reads ({known})")
 
 
 class _SkipRandomInit(TorchFunctionMode):
     """Drawing weights that are about to be overwritten takes longer than loading them."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func in (torch.Tensor.normal_, torch.Tensor.uniform_) or getattr(func, "__module__", "") == "torch.nn.init":
             return args[0] if args else kwargs["tensor"]

@@ -28,8 +28,9 @@ _PLAIN_DATA: list[Any] = [argparse.Namespace] + [
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """The local file or folder for a path, an https URL or a Hub id."""
-    path, text = Path(source).expanduser(), os.fspath(source)
+    """Returns the local file or folder for a path, an https URL or a Hub id, and downloads it if need be."""
+    path = Path(source).expanduser()
+    text = os.fspath(source)
     if path.exists():
         return path
     if text.startswith("https://"):
@@ -73,7 +74,7 @@ def _from_hub(repository: str) -> Path:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """A file's contents, or those of a folder's weight file. A pickle may hold only data."""
+    """Returns a file's contents, or those of a folder's weight file. A pickle may hold only data."""
     if path.is_dir():
         found = [path / name for name in _WEIGHT_FILES if (path / name).exists()]
         if not found:
@@ -93,20 +94,21 @@ def read_file(path: Path) -> dict[str, Any]:
         )
         raise ValueError(f"{path} was refused: {cause}") from None
     except (SafetensorError, RuntimeError, EOFError, KeyError, IndexError) as error:
-        raise ValueError(f"{path} is damaged or is not a weight file: {str(error).partition(chr(10))[0]}") from None
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{path} is damaged or is not a weight file: {cause}") from None
     if not isinstance(contents, dict):
         raise ValueError(f"{path} holds a {type(contents).__name__}, not a state dict")
     return contents
 
 
 def state_of(contents: Mapping[str, Any]) -> State:
-    """The tensors of a bare state dict or of a checkpoint, without DistributedDataParallel's prefix."""
+    """Returns the tensors of a bare state dict or of a checkpoint, without DistributedDataParallel's prefix."""
     state = next((contents[name] for name in ("model", "state_dict") if isinstance(contents.get(name), dict)), contents)
     return {key.removeprefix("module."): value for key, value in state.items() if isinstance(value, Tensor)}
 
 
 def load_exactly(module: torch.nn.Module, state: Mapping[str, Tensor], source: object) -> None:
-    """load_state_dict, with a one-line error."""
+    """Loads a state dict that must fit exactly, or raises a one-line ValueError that names `source`."""
     for key, tensor in module.state_dict().items():
         if key in state and state[key].shape != tensor.shape:
             raise ValueError(f"{key} is {tuple(state[key].shape)} in {source}, but {tuple(tensor.shape)} in the model")

@@ -1,5 +1,6 @@
 """Starting a model from the weights of one with other classes, more queries or another head."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,10 +8,8 @@ from torch import Tensor
 
 from fastdetr.config import ModelConfig
 from fastdetr.models.detector import Detector
+from fastdetr.models.families.record import Scores
 from fastdetr.runtime.log import logger
-from fastdetr.weights.tensors import State
-
-_NEW_HEADS = ("bbox_attention.", "mask_head.", "lines_embed.")
 
 
 def match_names(names: Sequence[str], known: Sequence[str], settled: dict[int, int] | None = None) -> dict[int, int]:
@@ -38,7 +37,7 @@ def _loose(name: str) -> str:
 
 
 def same_classes(old: ModelConfig, new: ModelConfig) -> dict[int, int]:
-    """For each class of `new` that `old` has, its index there: by name, or by position where one has no names."""
+    """Maps the classes of `new` to those of `old`: by name, or by position where one has no names."""
     if old.class_names is not None and new.class_names is not None and old.class_names != new.class_names:
         return match_names(new.class_names, old.class_names)
     return {index: index for index in range(new.num_classes)} if old.num_classes == new.num_classes else {}
@@ -46,46 +45,45 @@ def same_classes(old: ModelConfig, new: ModelConfig) -> dict[int, int]:
 
 @torch.no_grad()
 def transfer(source: Detector, model: Detector) -> None:
-    """Copies what fits into `model`, and says what did not."""
-    old, new = source.live_config(), model.config
-    if new.architecture == "letr_fine" and old.architecture == "letr_coarse":
-        return _start_fine_stage(source.state_dict(), model)
-    to_lines = (old.architecture, new.architecture) == ("detr", "letr_coarse")
-    if old.architecture != new.architecture and not to_lines:
-        raise ValueError(f"{new.architecture} cannot start from {old.architecture} weights")
-    state = {key.removeprefix("detr."): tensor for key, tensor in source.state_dict().items()}
+    """Copies the weights of `source` that fit into `model`, and says what did not."""
+    family = model.family
+    if source.family.name not in (family.name, *family.starts_from):
+        raise ValueError(f"{family.name} cannot start from {source.family.name} weights")
+    old = source.live_config()
+    new = model.config
+    state = source.state_dict()
     kept = same_classes(old, new)
     for key, tensor in model.state_dict().items():
-        known = state.get(key.removeprefix("detr."))
-        is_class_head = key.rpartition(".")[0].removeprefix("letr.") in model.class_heads
-        if known is None:
-            if not key.startswith(_NEW_HEADS):
-                raise ValueError(f"the weights have no {key}; they are of another architecture")
-        elif to_lines and (is_class_head or "query_embed" in key):
+        source_key = model.key_in(source, key)
+        if source_key is None:
             continue
-        elif is_class_head:
-            rows = model.by_class(known, old.num_classes + 1), model.by_class(tensor, new.num_classes + 1)
-            _copy_class_rows(*rows, kept, model.background_first)
-        elif "query_embed" in key and known.shape[1] == tensor.shape[1]:
+        if source_key not in state:
+            raise ValueError(f"the weights have no {key}; they are of another architecture")
+        known = state[source_key]
+        if known.shape[1:] != tensor.shape[1:]:
+            raise _misfit(key, known, tensor)
+        if model.is_class_head(key):
+            old_rows = source.by_class(source_key, known, old.num_classes)
+            _copy_class_rows(old_rows, model.by_class(key, tensor, new.num_classes), kept, family.scores)
+        elif family.query_embeddings and re.search(family.query_embeddings, key.rpartition(".")[0]):
             tensor[: len(known)] = known[: len(tensor)]
         elif known.shape == tensor.shape:
             tensor.copy_(known)
         else:
-            raise ValueError(f"{key} is {tuple(known.shape)} in the weights, but {tuple(tensor.shape)} in the model")
+            raise _misfit(key, known, tensor)
     _report(old, new, kept)
 
 
-def _copy_class_rows(old_rows: Tensor, new_rows: Tensor, kept: dict[int, int], background_first: bool) -> None:
-    background = 0 if background_first else -1
-    new_rows[background] = old_rows[background]
+def _misfit(key: str, known: Tensor, tensor: Tensor) -> ValueError:
+    return ValueError(f"{key} is {tuple(known.shape)} in the weights, but {tuple(tensor.shape)} in the model")
+
+
+def _copy_class_rows(old_rows: Tensor, new_rows: Tensor, kept: dict[int, int], scores: Scores) -> None:
+    if scores.background is not None:
+        background = 0 if scores.background == "first" else -1
+        new_rows[background] = old_rows[background]
     for index, old_index in kept.items():
-        new_rows[index + background_first] = old_rows[old_index + background_first]
-
-
-def _start_fine_stage(coarse: State, model: Detector) -> None:
-    for key, tensor in model.state_dict().items():
-        if not key.startswith("input_proj."):
-            tensor.copy_(coarse[key.removeprefix("letr.")])
+        new_rows[scores.objects][index] = old_rows[scores.objects][old_index]
 
 
 def _report(old: ModelConfig, new: ModelConfig, kept: dict[int, int]) -> None:

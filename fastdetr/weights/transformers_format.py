@@ -1,18 +1,18 @@
 """transformers' DETR folders, in both directions. This needs no transformers installed."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from fastdetr.config import ModelConfig
+from fastdetr.config import Fields, ModelConfig
 from fastdetr.models import storage
 from fastdetr.models.detector import Detector
 from fastdetr.runtime.files import JsonObject, write_json
 from fastdetr.weights import processors
-from fastdetr.weights.original import class_settings, resnet_name
+from fastdetr.weights.inferred import class_settings, resnet_name
+from fastdetr.weights.source import WeightSource
 from fastdetr.weights.tensors import State
 
 # Ours and theirs, in order. Theirs are spelt as on the Hub; "#" is a layer's number.
@@ -40,7 +40,7 @@ _NAMES = [
     ],
 ]
 # Other spellings of theirs: newer versions' own, and their ResNet in place of timm's.
-_SPELLINGS: list[tuple[str, Any]] = [
+_SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"backbone\.model\.", "backbone.conv_encoder.model."),
     (r"backbone\.position_embedding\.", "position_embedding."),
     (r"\.o_proj\.", ".out_proj."),
@@ -77,53 +77,63 @@ _SETTINGS = {
 }
 
 
-def _renamed(key: str, source_side: int) -> str:
-    for names in _NAMES:
-        pattern = r"(detr\.|)" + re.escape(names[source_side]).replace(r"\#", r"(\d+)")
+def our_key(key: str) -> str:
+    """Returns our name for a tensor of transformers' DETR, in any of its spellings."""
+    for pattern, replacement in _SPELLINGS:
+        key = re.sub(pattern, replacement, key)
+    return _renamed(key, [(theirs, ours) for ours, theirs in _NAMES])
+
+
+def _their_key(key: str) -> str:
+    return _renamed(key, _NAMES)
+
+
+def _renamed(key: str, names: list[tuple[str, str]]) -> str:
+    for old, new in names:
+        pattern = r"(?P<prefix>detr\.|)" + re.escape(old).replace(r"\#", r"(?P<layer>\d+)")
         if match := re.match(pattern, key):
-            return match[1] + names[1 - source_side].replace("#", match.groups()[-1]) + key[match.end() :]
+            return match["prefix"] + new.replace("#", match.groupdict().get("layer", "")) + key[match.end() :]
     return key
 
 
-def our_key(key: str) -> str:
-    for pattern, replacement in _SPELLINGS:
-        key = re.sub(pattern, replacement, key)
-    return _renamed(key, 1)
+def family_of(source: WeightSource) -> str | None:
+    """Returns "detr" for a folder of transformers' DETR."""
+    return "detr" if source.config.get("model_type") == "detr" else None
 
 
-def read(theirs: Mapping[str, Any], their_state: State, folder: Path) -> tuple[ModelConfig, State]:
-    backbone = theirs.get("backbone_config") or {}
-    refusals = {
-        f"its model_type is {theirs.get('model_type')!r}, not 'detr'; fastdetr.patch speeds up other types": theirs.get(
-            "model_type"
-        )
-        != "detr",
-        "its activation is not ReLU": theirs.get("activation_function", "relu") != "relu"
-        or backbone.get("hidden_act", "relu") != "relu",
-        "its ResNet strides in other places": backbone.get("downsample_in_bottleneck")
-        or backbone.get("downsample_in_first_stage"),
-        "its encoder and decoder have different head counts": theirs.get("encoder_attention_heads")
-        != theirs.get("decoder_attention_heads"),
-    }
-    for reason, applies in refusals.items():
-        if applies:
-            raise ValueError(f"cannot load {folder}: {reason}")
-
-    state = {our_key(key): tensor for key, tensor in their_state.items()}
+def read(source: WeightSource, overrides: Fields) -> tuple[ModelConfig, State]:
+    """Returns a folder's config, with its processor's settings, and its tensors under our keys."""
+    theirs = source.config
+    if reason := _unsupported(theirs):
+        raise ValueError(f"cannot load {source.path}: {reason}")
+    state = {our_key(key): tensor for key, tensor in source.state.items()}
     for key in [key for key in state if ".q_proj." in key]:
         parts = [state.pop(key.replace(".q_proj.", f".{letter}_proj.")) for letter in "qkv"]
         state[key.replace(".q_proj.", ".in_proj_")] = torch.cat(parts)
     masks = "mask_head.out_lay.weight" in state
     head = state.get("detr.class_embed.weight" if masks else "class_embed.weight")
     if head is None:
-        raise ValueError(f"cannot load {folder}: it has no detection heads")
+        raise ValueError(f"cannot load {source.path}: it has no detection heads")
+
     labels = [theirs.get("id2label", {}).get(str(index), f"LABEL_{index}") for index in range(len(head) - 1)]
     names = None if all(label.startswith("LABEL_") for label in labels) else labels
     settings = {ours: theirs[name] for ours, name in _SETTINGS.items() if name in theirs}
-    # With a backbone config of its own, transformers ignores `dilation`.
-    dilation = backbone.get("output_stride") == 16 if backbone else bool(theirs.get("dilation"))
-    flags = {**class_settings(len(labels), masks, names), **_preprocessing(folder), **settings}
+    dilation = bool(theirs.get("dilation"))
+    if theirs.get("backbone_config"):  # transformers then ignores `dilation`
+        dilation = theirs["backbone_config"].get("output_stride") == 16
+    flags = {**class_settings(len(labels), masks, names), **_preprocessing(source.path), **settings}
     return ModelConfig.from_flags(flags, backbone=resnet_name(state), dilation=dilation, masks=masks), state
+
+
+def _unsupported(theirs: JsonObject) -> str | None:
+    backbone = theirs.get("backbone_config") or {}
+    if theirs.get("activation_function", "relu") != "relu" or backbone.get("hidden_act", "relu") != "relu":
+        return "its activation is not ReLU"
+    if backbone.get("downsample_in_bottleneck") or backbone.get("downsample_in_first_stage"):
+        return "its ResNet strides in other places"
+    if theirs.get("encoder_attention_heads") != theirs.get("decoder_attention_heads"):
+        return "its encoder and decoder have different head counts"
+    return None
 
 
 def _preprocessing(folder: Path) -> JsonObject:
@@ -134,16 +144,17 @@ def _preprocessing(folder: Path) -> JsonObject:
 
 
 def write(model: Detector, folder: Path) -> None:
+    """Writes a folder that transformers loads as its DETR, with an image processor."""
     config = model.live_config()
-    if config.architecture != "detr" or config.pre_norm or config.backbone == "custom":
+    if config.pre_norm or config.backbone == "custom":
         raise ValueError("transformers has only post-norm DETR on a ResNet")
     state = {}
     for key, tensor in model.state_dict().items():
         if ".in_proj_" in key:
             for letter, part in zip("qkv", tensor.chunk(3), strict=True):
-                state[_renamed(key, 0).replace(".in_proj_", f".{letter}_proj.")] = part
+                state[_their_key(key).replace(".in_proj_", f".{letter}_proj.")] = part
         else:
-            state[_renamed(key, 0)] = tensor
+            state[_their_key(key)] = tensor
     names = config.class_names or [f"LABEL_{index}" for index in range(config.num_classes)]
     theirs = {
         "model_type": "detr",

@@ -46,12 +46,12 @@ def test_a_block_is_lent_again_only_when_its_last_view_is_gone():
 def test_fixed_weights_give_the_plain_features_call_after_call_and_in_copies(backbone, monkeypatch):
     monkeypatch.setattr(convolution, "_BYTES_WORTH_KEEPING", 0)
     plain = tiny_model(backbone=backbone).eval()
-    fixed = fastdetr.Predictor(plain, device="cpu").model.resnet()
+    fixed = fastdetr.Predictor(plain, device="cpu").model.backbone_body()
     images = [torch.randn(2, 3, *size) for size in ((130, 150), (70, 90), (170, 140))]
     with torch.no_grad():
         actual = [fixed(image) for image in images]
         actual += [other(images[0]) for other in (copy.deepcopy(fixed), pickle.loads(pickle.dumps(fixed)))]
         with fastdetr.backend("reference"):
-            expected = [plain.resnet()(images[index]) for index in (0, 1, 2, 0, 0)]
+            expected = [plain.backbone_body()(images[index]) for index in (0, 1, 2, 0, 0)]
     for ours, theirs in zip(chain(*actual), chain(*expected), strict=True):
         torch.testing.assert_close(ours, theirs, atol=1e-5 * float(theirs.max()), rtol=0)

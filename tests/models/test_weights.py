@@ -133,7 +133,7 @@ def test_bad_sources_and_settings_are_named(tmp_path):
     for source, overrides, message in [
         ("missing.pth", {}, "no weights at"),
         ("", {}, "holds no model.safetensors"),
-        ("other.pth", {}, "not a DETR or LETR checkpoint"),
+        ("other.pth", {}, "not a checkpoint of a model that fastdetr reads"),
         ("cut.pth", {}, "damaged"),
         ("ours", {"querys": 3}, "unknown model setting 'querys'"),
         ("ours", {"hidden_dim": 64}, "in the weights, but"),

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import torch
 
 import fastdetr
 from fastdetr.runtime.capture import is_capturing
+from fastdetr.runtime.files import cache_folder
 from fastdetr.runtime.log import logger
 
 Check = Callable[[torch.device, str], None]
@@ -114,8 +114,7 @@ def _verdict_file(op: str, variant: str, device: torch.device) -> Path:
 def _folder(device: torch.device) -> Path:
     card = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     identity = hashlib.sha256(repr((card, _software())).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "fastdetr" / "checked_kernels" / identity
+    return cache_folder("checked_kernels") / identity
 
 
 @functools.cache
