@@ -35,6 +35,11 @@ def seeded():
 
 
 @pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def unwritten_is_nan():
     """torch.empty gives NaN, so that output a kernel leaves unwritten shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)

@@ -53,6 +53,8 @@ def test_the_detection_limit_follows_a_crowded_image():
     split = one_image((10, 1500), Classes(["x"], ["dot"]), [(0, box) for box in boxes])
     report = score(split, [Found(np.linspace(1, 0.5, 150), np.zeros(150, int), boxes)], queries=200)
     assert report.metrics["AP"] == pytest.approx(1) and report.metrics["max_detections"] == 200
+    assert (report.metrics["AR100"], report.metrics["AR200"]) == pytest.approx((100 / 150, 1))
+    assert "up to 200 detections" in report.summary()
     assert list(report.results())[1] == {
         "image_id": 1,
         "category_id": "x",

@@ -14,6 +14,7 @@ from helpers import TINY, tiny_model
 import fastdetr
 from fastdetr import NestedTensor, from_pretrained
 from fastdetr.cli import main
+from fastdetr.weights.tensors import locate
 
 ROOT = Path(__file__).parents[2]
 MASKS = dict(masks=True, hidden_dim=128, nheads=8, backbone="resnet50")
@@ -193,3 +194,17 @@ print(torch.hub.load("repo", "detr_resnet50_panoptic", threshold=0.7, **options)
     assert (
         subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "torch.Size([100, 4])\n0.7\n"
     )
+
+
+def test_a_checkpoint_whose_args_hold_paths_is_loaded(tmp_path):
+    model = tiny_model()
+    args = argparse.Namespace(output_dir=Path("jobs/12"), nheads=2, dilation=False, aux_loss=True)
+    torch.save({"model": model.state_dict(), "args": args}, tmp_path / "checkpoint.pth")
+    assert_same_model(from_pretrained(tmp_path / "checkpoint.pth"), model)
+
+
+def test_two_urls_that_end_in_one_file_name_are_cached_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.hub, "get_dir", lambda: tmp_path)
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda url, path, checksum: Path(path).write_text(url))
+    urls = [f"https://models.invalid/{run}/checkpoint.pth" for run in ("a", "b")]
+    assert [locate(url).read_text() for url in urls] == urls

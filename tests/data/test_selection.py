@@ -1,0 +1,132 @@
+"""Which images are trained on, and which are scored."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from toy_data import YOLO_ROW, coco_of, put, put_coco, voc_of
+
+from fastdetr.data import selection
+from fastdetr.data.folder import DataFolder
+from fastdetr.data.layout import Wanted
+from fastdetr.data.own_dataset import OwnDataset
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+PHOTOS = [f"{number}.png" for number in range(30)]
+
+
+def choose(root="data", seed=0, **options):
+    return selection.for_training(DataFolder(root, Wanted()), seed=seed, **options)
+
+
+def names(split):
+    return {Path(path).name for path in split.paths()}
+
+
+def test_the_hold_out_follows_from_names_and_the_seed_and_not_from_order():
+    put_coco("data", "train", PHOTOS)
+    put_coco("shuffled", "train", PHOTOS[::-1])
+    chosen = choose()
+    assert len(chosen.val) == 3 and names(chosen.train) == set(PHOTOS) - names(chosen.val)
+    assert names(choose("shuffled").val) == names(chosen.val) != names(choose(seed=1).val)
+
+
+def test_a_split_path_that_does_not_exist_is_named():
+    put("data/data.yaml", "train: images/train\nval: ../valid/images\nnames: [bolt]\n")
+    put("data/images/train/a.png")
+    put("data/labels/train/a.txt", YOLO_ROW)
+    with pytest.raises(FileNotFoundError, match=r"names \.\./valid/images, which does not exist"):
+        choose()
+
+
+def test_validation_and_test_images_are_left_out_of_trainval(caplog):
+    for name in "abcde":
+        put(f"data/JPEGImages/{name}.png")
+        put(f"data/Annotations/{name}.xml", voc_of(f"{name}.png"))
+    for split, listed in {"trainval": "abcde", "val": "ab", "test": "c"}.items():
+        put(f"data/ImageSets/Main/{split}.txt", "\n".join(listed))
+    chosen = choose()
+    assert (names(chosen.train), names(chosen.val)) == ({"d.png", "e.png"}, {"a.png", "b.png"})
+    assert "left 2 trainval images out of training that are also in val (a.png, b.png)" in caplog.text
+
+
+def test_a_copy_in_the_validation_folder_is_not_trained_on():
+    for split, files in {"train": ["a.png", "b.png", "c.png"], "val": ["a.png", "b.png"]}.items():
+        put(f"data/{split}/_annotations.coco.json", coco_of(files))
+        for name in files:
+            put(f"data/{split}/{name}")
+    shutil.copy("data/train/a.png", "data/val/a.png")  # the two b.png only share their name
+    assert names(choose().train) == {"b.png", "c.png"}
+
+
+def test_a_validation_split_that_is_the_training_split_gives_way_to_a_hold_out():
+    put("data/data.yaml", "train: images\nval: images\nnames: [bolt]\n")
+    for name in PHOTOS[:10]:
+        put(f"data/images/{name}")
+        put(f"data/labels/{name[:-4]}.txt", YOLO_ROW)
+    chosen = choose()
+    assert (len(chosen.train), len(chosen.val)) == (9, 1) and not names(chosen.train) & names(chosen.val)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_roboflows_copies_of_a_photo_stay_together(seed):
+    put_coco("data", "train", [f"{photo}_jpg.rf.{copy}f3a{photo}.jpg" for photo in range(10) for copy in range(3)])
+    chosen = choose(seed=seed)
+    train, val = ({name.partition(".rf.")[0] for name in names(split)} for split in (chosen.train, chosen.val))
+    assert (len(train), len(val)) == (9, 1)
+
+
+def test_the_default_subset_trains_and_the_unused_test_file_is_named(caplog):
+    put_coco("data", "default", 10)
+    put_coco("data", "Test", 3)
+    chosen = choose()
+    assert names(chosen.train) | names(chosen.val) == {f"default{number}.png" for number in range(10)}
+    assert "the Test split is not used (data/annotations/instances_Test.json)" in caplog.text
+
+
+def test_resuming_keeps_each_image_on_its_side_after_more_are_added_or_all_are_moved():
+    put_coco("data", "train", PHOTOS)
+    first = choose()
+    put_coco("data", "train", [f"new{number}.png" for number in range(30)] + PHOTOS)
+    second = choose(seed=5, resumed=first.record)
+    assert names(second.val) == names(first.val) and len(second.train) == 57
+    Path("data").rename("moved")
+    Path("moved/images").rename("moved/train")
+    assert names(choose("moved", resumed=second.record).val) == names(first.val)
+
+
+def test_a_hold_out_that_is_gone_is_refused():
+    put_coco("data", "train", PHOTOS)
+    first = choose()
+    put_coco("data", "train", sorted(names(first.train)))
+    with pytest.raises(ValueError, match="hold-out cannot be followed"):
+        choose(resumed=first.record)
+
+
+def test_a_run_from_another_runs_weights_does_not_validate_on_what_those_learnt():
+    put_coco("data", "train", PHOTOS)
+    first = choose()
+    assert names(choose(seed=1, inherited=first.record).val) == names(first.val)
+
+
+def test_a_new_validation_split_is_scored_without_what_was_trained_on():
+    put_coco("data", "train", PHOTOS)
+    first = choose()
+    put_coco("data", "val", [min(names(first.train)), "fresh.png"])
+    assert names(selection.for_evaluation(DataFolder("data", Wanted()), "val", first.record)) == {"fresh.png"}
+
+
+def test_training_on_crowds_alone_is_refused():
+    put_coco("data", "train", 4, iscrowd=1)
+    with pytest.raises(ValueError, match="are marked as crowds"):
+        choose()
+
+
+def test_a_python_datasets_empty_and_inverted_boxes_are_not_trained_on():
+    target = {"labels": [0, 1, 2], "boxes": [[5, 5, 5, 9], [1, 2, 8, 9], [9, 9, 2, 2]], "masks": torch.ones(3, 10, 10)}
+    split = OwnDataset([(Image.new("RGB", (10, 10)), target)], "train", "boxes")
+    _, kept = split.sample(0, masks=True)
+    assert (kept["labels"].tolist(), kept["boxes"].tolist(), len(kept["masks"])) == ([1], [[1, 2, 8, 9]], 1)
+    assert "dropped 2 empty boxes" in split.remarks[0]
