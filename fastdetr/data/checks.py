@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastdetr.data.folder import Dataset
-from fastdetr.data.identity import for_each_file
 from fastdetr.data.images import image_size
-from fastdetr.data.listing import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, files_under, with_suffix
+from fastdetr.data.listing import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, files_under, for_each_file, with_suffix
 from fastdetr.data.own_dataset import OwnDataset
 from fastdetr.data.split import Split
 from fastdetr.data.summary import counted, some_names

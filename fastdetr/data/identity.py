@@ -2,17 +2,13 @@
 
 import functools
 import hashlib
-import itertools
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from fastdetr.runtime.log import progress
+from fastdetr.data.listing import for_each_file
 
 _SAMPLED_BYTES = 16384
-_FILES_PER_TASK = 256
-Result = TypeVar("Result")
 
 
 class Identity(NamedTuple):
@@ -40,17 +36,6 @@ def file_identities(paths: Sequence[str], root: str) -> list[Identity]:
         return Identity(prefix(folder) + name, _file_fingerprint(paths[index]))
 
     return for_each_file(identity, len(paths), "identify images")
-
-
-def for_each_file(visit: Callable[[int], Result], count: int, title: str) -> list[Result]:
-    """Returns `visit(0)`, `visit(1)` and so on, from threads, since a cold or remote disk answers slowly."""
-
-    def task(first: int) -> list[Result]:
-        return [visit(index) for index in range(first, min(first + _FILES_PER_TASK, count))]
-
-    firsts = range(0, count, _FILES_PER_TASK)
-    with ThreadPoolExecutor() as pool:
-        return list(itertools.chain.from_iterable(progress(pool.map(task, firsts), title, len(firsts), delay=2)))
 
 
 def _file_fingerprint(path: str) -> str:

@@ -1,14 +1,19 @@
-"""The files under a folder, and the lines of a text file.
+"""Going through the files under a folder, and the lines of a text file.
 
 Paths are plain strings in this package, since pathlib takes seconds at COCO's size.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from fastdetr.data.images import AnyPath
-from fastdetr.runtime.log import warn_once
+from fastdetr.runtime.log import progress, warn_once
 
+Result = TypeVar("Result")
+_FILES_PER_TASK = 256
 _JPEG_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2"}
 _OTHER_SUFFIXES = {".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".gif", ".tga"}
 IMAGE_SUFFIXES = _JPEG_SUFFIXES | _OTHER_SUFFIXES
@@ -46,6 +51,29 @@ def lines_of(path: str) -> list[tuple[int, str]]:
 def files_under(folder: AnyPath) -> list[str]:
     """Returns the paths of all files under a folder, sorted. Links are followed, and hidden entries are left out."""
     return sorted(_walk(os.fspath(folder), above=frozenset()), key=lambda path: path.replace(os.sep, "\0"))
+
+
+def for_each_file(visit: Callable[[int], Result], count: int, title: str) -> list[Result]:
+    """Returns `visit(0)`, `visit(1)` and so on, each of which reads a little of one file."""
+
+    def task(first: int) -> list[Result]:
+        return [visit(index) for index in range(first, min(first + _FILES_PER_TASK, count))]
+
+    firsts = range(0, count, _FILES_PER_TASK)
+    done = progress(_in_threads_if_slow(task, iter(firsts)), title, len(firsts), delay=2)
+    return [result for results in done for result in results]
+
+
+def _in_threads_if_slow(task: Callable[[int], Result], arguments: Iterator[int]) -> Iterator[Result]:
+    """Threads hide the delays of a cold or remote disk. On cached files, they double the time by taking turns."""
+    started = time.perf_counter()
+    busy_before = time.thread_time()
+    for argument in arguments:
+        yield task(argument)
+        if time.thread_time() - busy_before < (time.perf_counter() - started) / 2:
+            break
+    with ThreadPoolExecutor() as pool:
+        yield from pool.map(task, arguments)
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:

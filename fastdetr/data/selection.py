@@ -1,26 +1,17 @@
 """The one place that decides which images are trained on and which are scored, and keeps the two apart."""
 
-import filecmp
-import os
-import re
-from collections import Counter
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from fastdetr.data.checks import check, summarise
 from fastdetr.data.folder import Dataset
-from fastdetr.data.identity import Identity, fingerprint_of
-from fastdetr.data.layout import role_of, split_word
-from fastdetr.data.own_dataset import OwnDataset
+from fastdetr.data.hold_out import held_out
+from fastdetr.data.layout import role_of
+from fastdetr.data.overlap import Images, shared_with
 from fastdetr.data.record import HELD_OUT, Side, SplitRecord, real_root
 from fastdetr.data.split import Split
-from fastdetr.data.summary import counted, some_names
-
-HELD_OUT_SHARE = 0.1
-# Roboflow saves each augmented copy of NAME.jpg as NAME_jpg.rf.HASH.jpg.
-_ENDING = re.compile(r"(\.rf\.[0-9A-Za-z]+)?\.\w+$")
+from fastdetr.data.summary import counted
 
 
 class Selection(NamedTuple):
@@ -29,28 +20,6 @@ class Selection(NamedTuple):
     train: Split
     val: Split
     record: SplitRecord
-
-
-@dataclass
-class _Images:
-    """A split with its images' identities."""
-
-    split: Split
-    identities: list[Identity]
-
-    @classmethod
-    def of(cls, split: Split, dataset: Dataset) -> "_Images":
-        return cls(split, split.identities(dataset.root))
-
-    def only(self, chosen: np.ndarray, name: str | None = None) -> "_Images":
-        return _Images(self.split.subset(chosen, name), [self.identities[index] for index in np.flatnonzero(chosen)])
-
-    def paths(self, chosen: np.ndarray) -> list[str]:
-        return [self.identities[index].path for index in np.flatnonzero(chosen)]
-
-    def photos(self) -> list[str]:
-        """For each image, a path that its copies share."""
-        return [_ENDING.sub("", image.path) for image in self.identities]
 
 
 def for_training(
@@ -70,13 +39,13 @@ def for_training(
         resumed: the record of the run so far. Each of its images stays on its side.
         inherited: the record of the run that made the starting weights. A hold-out avoids what that trained on.
     """
-    train = _Images.of(dataset.read(train_split or _training_name(dataset, resumed)), dataset)
+    train = Images.of(dataset.read(train_split or _training_name(dataset, resumed)), dataset)
     check(train.split)
     remarks: list[str] = []
     val = _declared_validation(dataset, train, val_split, resumed, remarks)
     train = _without_scored_images(dataset, train, val, remarks)
     if val is None:
-        held = _held_out(dataset, train, seed, resumed, inherited, remarks)
+        held = held_out(dataset, train, seed, resumed, inherited, remarks)
         train, val = train.only(~held), train.only(held, HELD_OUT)
     elif resumed is not None and not _validates_on_training(resumed):
         val = _without_trained_images(val, resumed, trust_paths=resumed.is_of(dataset.root), remarks=remarks)
@@ -115,7 +84,7 @@ def for_evaluation(dataset: Dataset, split: str | None = None, record: SplitReco
     check(chosen)
     remarks: list[str] = []
     if record is not None:
-        chosen = _unseen_images(dataset, _Images.of(chosen, dataset), record, split is not None, remarks).split
+        chosen = _unseen_images(dataset, Images.of(chosen, dataset), record, split is not None, remarks).split
     elif split is None and role_of(chosen.name) not in ("val", "test"):
         remarks.append(f"there is no validation split, and no record of a hold-out, so all of {chosen.name} is scored")
     summarise(dataset, [chosen], remarks)
@@ -141,17 +110,17 @@ def _training_name(dataset: Dataset, record: SplitRecord | None) -> str:
 
 
 def _declared_validation(
-    dataset: Dataset, train: _Images, wish: str | None, resumed: SplitRecord | None, remarks: list[str]
-) -> _Images | None:
+    dataset: Dataset, train: Images, wish: str | None, resumed: SplitRecord | None, remarks: list[str]
+) -> Images | None:
     """The dataset's own validation split, or None if images must be held out."""
     if wish is None and resumed is not None and resumed.val_split == HELD_OUT and resumed.is_of(dataset.root):
         return None
     name = wish or _validation_name(dataset, resumed)
     if name is None or (wish is None and name == train.split.name):
         return None
-    val = _Images.of(dataset.read(name), dataset)
+    val = Images.of(dataset.read(name), dataset)
     check(val.split)
-    if not _shared(train, val).all():
+    if not shared_with(train, val).all():
         return val
     if wish is None:
         remarks.append(f"the {name} split holds all the training images, so it cannot validate")
@@ -160,17 +129,17 @@ def _declared_validation(
     return val
 
 
-def _without_scored_images(dataset: Dataset, train: _Images, val: _Images | None, remarks: list[str]) -> _Images:
+def _without_scored_images(dataset: Dataset, train: Images, val: Images | None, remarks: list[str]) -> Images:
     """Leaves out of training what is in the validation split or in a test split."""
     scored = [] if val is None else [val]
     for name in dataset.names:
         if role_of(name) == "test" and name not in (train.split.name, val and val.split.name):
             try:
-                scored.append(_Images.of(dataset.read(name), dataset))
+                scored.append(Images.of(dataset.read(name), dataset))
             except (OSError, ValueError) as error:
                 remarks.append(f"the {name} split cannot be read, so it may share images with training: {error}")
     for other in scored:
-        shared = _shared(train, other)
+        shared = shared_with(train, other)
         if not shared.all():
             template = f"left {{}} {train.split.name} images out of training that are also in {other.split.name}"
             remarks += counted(template, train.paths(shared))
@@ -178,110 +147,11 @@ def _without_scored_images(dataset: Dataset, train: _Images, val: _Images | None
     return train
 
 
-def _shared(train: _Images, other: _Images) -> np.ndarray:
-    """Boolean: which training images are in `other` too, as the same file or as a copy of the same name."""
-    by_fingerprint: dict[str, list[int]] = {}
-    for index, image in enumerate(other.identities):
-        if image.fingerprint:
-            by_fingerprint.setdefault(image.fingerprint, []).append(index)
-    shared = np.zeros(len(train.split), bool)
-    for index, image in enumerate(train.identities):
-        matches = by_fingerprint.get(image.fingerprint, ())
-        shared[index] = any(_are_one_image(train.split, index, other.split, match) for match in matches)
-    return shared
-
-
-def _are_one_image(train: Split, index: int, other: Split, other_index: int) -> bool:
-    """For two images whose fingerprints agree."""
-    if isinstance(train, OwnDataset) or isinstance(other, OwnDataset):
-        return True
-    path, other_path = train.record(index).path, other.record(other_index).path
-    if path != other_path:
-        has_same_name = os.path.basename(path) == os.path.basename(other_path)
-        return os.path.samefile(path, other_path) or (has_same_name and filecmp.cmp(path, other_path, shallow=False))
-    # With its own folder gone, a split that numbers its frames alike would have found the training images.
-    is_in_training_folder = role_of(split_word(os.path.basename(os.path.dirname(path))) or "") == "train"
-    if is_in_training_folder and not np.array_equal(
-        train.coords[train.objects(index)], other.coords[other.objects(other_index)]
-    ):
-        raise FileNotFoundError(
-            f"{train.name} and {other.name} give {path} different objects, so the {other.name} image of that name "
-            "seems to be missing"
-        )
-    return True
-
-
-def _held_out(
-    dataset: Dataset,
-    train: _Images,
-    seed: int,
-    resumed: SplitRecord | None,
-    inherited: SplitRecord | None,
-    remarks: list[str],
-) -> np.ndarray:
-    """Boolean: the training split's images that validate."""
-    earlier = resumed or inherited
-    sides = np.full(len(train.split), Side.UNUSED)
-    if earlier is not None:
-        sides = earlier.sides(train.identities, trust_paths=resumed is not None or earlier.is_of(dataset.root))
-    is_same_data = resumed is not None and (resumed.is_of(dataset.root) or (sides != Side.UNUSED).any())
-    if resumed is not None and is_same_data:
-        held = _as_recorded(train, sides, resumed)
-        origin = "as the run recorded"
-    else:
-        held = _drawn(train.photos(), sides, seed)
-        origin = f"seed {seed}"
-    if held.all():
-        raise ValueError("there is no validation split, and one photo is too few to hold any out")
-    remarks.append(
-        f"there is no validation split, so {held.sum()} of the {len(held)} {train.split.name} images "
-        f"are held out ({origin})"
-    )
-    return held
-
-
-def _drawn(photos: list[str], sides: np.ndarray, seed: int) -> np.ndarray:
-    """Takes the photos whose names hash lowest, with all their copies. The order of the list plays no part."""
-    side_of: dict[str, int] = {}
-    for photo, side in zip(photos, sides.tolist(), strict=True):
-        side_of[photo] = max(side, side_of.get(photo, side))
-
-    def rank(photo: str) -> tuple[int, str, str]:
-        name_hash, path_hash = (
-            fingerprint_of(os.fsencode(f"{seed} {text}")) for text in (os.path.basename(photo), photo)
-        )
-        return side_of[photo], name_hash, path_hash
-
-    copies = Counter(photos)
-    missing = max(1, round(HELD_OUT_SHARE * len(photos)))
-    held: set[str] = set()
-    for photo in sorted(side_of, key=rank):
-        if missing <= 0 or (held and side_of[photo] == Side.TRAINING):
-            break
-        held.add(photo)
-        missing -= copies[photo]
-    return np.array([photo in held for photo in photos])
-
-
-def _as_recorded(images: _Images, sides: np.ndarray, record: SplitRecord) -> np.ndarray:
-    """The recorded validation images, and any new copies of them. Other new images train."""
-    held = sides == Side.VALIDATION
-    is_new = sides == Side.UNUSED
-    if not held.any() or (held.sum() < len(record.validation) and is_new.any()):
-        gone = sorted(record.validation.keys() - set(images.paths(held)))
-        raise ValueError(
-            f"the run validated on images that are no longer in the {images.split.name} split ({some_names(gone)}), "
-            "so its hold-out cannot be followed; put them back, or name a split to score"
-        )
-    photos = np.array(images.photos())
-    return held | (is_new & np.isin(photos, photos[held]))
-
-
 def _validates_on_training(record: SplitRecord) -> bool:
     return record.validation.items() <= record.training.items()
 
 
-def _without_trained_images(images: _Images, record: SplitRecord, trust_paths: bool, remarks: list[str]) -> _Images:
+def _without_trained_images(images: Images, record: SplitRecord, trust_paths: bool, remarks: list[str]) -> Images:
     trained = record.sides(images.identities, trust_paths) == Side.TRAINING
     if trained.all():
         raise ValueError(f"the model was trained on every image of the {images.split.name} split; name another split")
@@ -289,7 +159,7 @@ def _without_trained_images(images: _Images, record: SplitRecord, trust_paths: b
     return images.only(~trained)
 
 
-def _trained_before(resumed: SplitRecord | None, val: _Images) -> dict[str, str]:
+def _trained_before(resumed: SplitRecord | None, val: Images) -> dict[str, str]:
     """What the run has trained on stays in its record, unless another image now validates under that path."""
     if resumed is None:
         return {}
@@ -298,8 +168,8 @@ def _trained_before(resumed: SplitRecord | None, val: _Images) -> dict[str, str]
 
 
 def _unseen_images(
-    dataset: Dataset, images: _Images, record: SplitRecord, was_named: bool, remarks: list[str]
-) -> _Images:
+    dataset: Dataset, images: Images, record: SplitRecord, was_named: bool, remarks: list[str]
+) -> Images:
     name = images.split.name
     is_same_folder = record.is_of(dataset.root)
     sides = record.sides(images.identities, trust_paths=is_same_folder)

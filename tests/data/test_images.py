@@ -1,4 +1,6 @@
 import os
+import threading
+import time
 import warnings
 
 import numpy as np
@@ -8,7 +10,7 @@ from toy_data import scenes
 
 from fastdetr.data import images
 from fastdetr.data.images import as_pixels, image_size, read_image
-from fastdetr.data.listing import files_under
+from fastdetr.data.listing import files_under, for_each_file
 from fastdetr.runtime.log import warn_once
 
 RAMP = np.tile(np.arange(256, dtype=np.uint16), (4, 1))
@@ -78,6 +80,15 @@ def test_a_200_megapixel_photo_is_read_and_pillows_limit_is_left_as_it_was(tmp_p
     monkeypatch.setattr(images, "MOST_PIXELS", 9999)
     with pytest.raises(ValueError, match="100x100, over the limit of 9,999 pixels"):
         read_image(tmp_path / "small.tif")
+
+
+def test_files_on_a_slow_disk_are_visited_by_threads_and_in_order():
+    def visit(index):
+        time.sleep(0.05 if index == 0 else 0)
+        return index, threading.current_thread()
+
+    indices, threads = zip(*for_each_file(visit, 700, "read"), strict=True)
+    assert indices == tuple(range(700)) and threads[0] is not threads[-1]
 
 
 def test_linked_folders_are_walked_and_a_loop_ends(tmp_path):

@@ -61,6 +61,22 @@ def test_a_copy_in_the_validation_folder_is_not_trained_on():
     assert names(choose().train) == {"b.png", "c.png"}
 
 
+def test_a_link_to_a_training_image_is_that_image():
+    put_coco("data", "train", ["a.png", "b.png"])
+    put("data/annotations/instances_val.json", coco_of(["link.png"]))
+    Path("data/images/link.png").symlink_to("a.png")
+    assert names(choose().train) == {"b.png"}
+
+
+def test_training_images_do_not_stand_in_for_a_validation_folder_that_is_gone():
+    put("data/annotations/instances_val.json", coco_of(["1.png"], bbox=[1, 2, 30, 40]))
+    put("data/annotations/instances_train.json", coco_of(["1.png", "2.png"]))
+    put("data/train/1.png")
+    put("data/train/2.png")
+    with pytest.raises(FileNotFoundError, match="val image of that name seems to be missing"):
+        choose()
+
+
 def test_a_validation_split_that_is_the_training_split_gives_way_to_a_hold_out():
     put("data/data.yaml", "train: images\nval: images\nnames: [bolt]\n")
     for name in PHOTOS[:10]:
