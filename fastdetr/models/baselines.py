@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import RoIHeads
-from torchvision.models.detection.rpn import RegionProposalNetwork
+from torchvision.models.detection.rpn import RegionProposalNetwork, RPNHead
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign, roi_align, roi_pool
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
@@ -63,6 +64,9 @@ class _Baseline(Detector):
     def backbone_body(self) -> nn.Module:
         return self.backbone.body
 
+    def pinned_to_fp32(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, FastRCNNPredictor)]
+
     def _image_list(self, batch: Batch) -> ImageList:
         images = self.normalised(batch).tensors
         return ImageList(F.pad(images, (0, -images.shape[3] % 32, 0, -images.shape[2] % 32)), batch.sizes)
@@ -84,6 +88,29 @@ class _ProposalNetwork(FusedAnchorAssignment, RegionProposalNetwork):
     pass
 
 
+class _Fp32Anchors(AnchorGenerator):
+    """torchvision's anchors take the features' dtype, and bf16 moves most of them by whole pixels."""
+
+    def forward(self, images: ImageList, features: list[Tensor]) -> list[Tensor]:
+        return super().forward(images, [grid[:, :0].float() for grid in features])
+
+
+class _Fp32ProposalHead(RPNHead):
+    """torchvision decodes boxes in the dtype of their offsets."""
+
+    def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        objectness, offsets = super().forward(features)
+        return [level.float() for level in objectness], [level.float() for level in offsets]
+
+
+class _Fp32RegionHeads(FastRCNNPredictor):
+    """Classes and box offsets outside autocast, for the same reason."""
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(features.device.type, enabled=False):
+            return super().forward(features.to(self.cls_score.weight.dtype))
+
+
 class FasterRCNN(_Baseline, detection.FasterRCNN):
     rpn: Any
     roi_heads: Any
@@ -94,6 +121,9 @@ class FasterRCNN(_Baseline, detection.FasterRCNN):
         )
         self.config = config
         self.rpn.__class__ = _ProposalNetwork
+        self.rpn.anchor_generator.__class__ = _Fp32Anchors
+        self.rpn.head.__class__ = _Fp32ProposalHead
+        self.roi_heads.box_predictor.__class__ = _Fp32RegionHeads
 
     def run(self, images: ImageList, batch: Batch, targets: Any) -> tuple[Any, dict[str, Tensor]]:
         features = self.backbone(images.tensors)
@@ -112,6 +142,7 @@ class RetinaNet(_Baseline, FusedRetinaNetLoss, detection.RetinaNet):
             self, backbone, **_settings(config), detections_per_img=max(300, config.num_queries)
         )
         self.config = config
+        self.anchor_generator.__class__ = _Fp32Anchors
 
     def by_class(self, key: str, rows: Tensor, num_classes: int) -> Tensor:
         """Its rows go anchor by anchor, with all classes for each."""
@@ -120,7 +151,7 @@ class RetinaNet(_Baseline, FusedRetinaNetLoss, detection.RetinaNet):
     def run(self, images: ImageList, batch: Batch, targets: Any) -> tuple[Any, dict[str, Tensor]]:
         features = list(self.backbone(images.tensors).values())
         outputs = self.head(features)
-        anchors = self.anchor_generator(images, [grid[:, :0].float() for grid in features])
+        anchors = self.anchor_generator(images, features)
         if targets is not None:
             return None, self.compute_loss(targets, outputs, anchors)
         per_level = [grid[0, 0].numel() * self.anchor_generator.num_anchors_per_location()[0] for grid in features]
@@ -146,7 +177,7 @@ class FastRCNN(_Baseline):
         self.roi_heads = RoIHeads(
             _RegionPool(["0"], _POOLED, 0),
             TwoMLPHead(self.backbone.channels[-1] * _POOLED**2, 1024),
-            FastRCNNPredictor(1024, config.num_classes + 1),
+            _Fp32RegionHeads(1024, config.num_classes + 1),
             fg_iou_thresh=0.5,
             bg_iou_thresh=0.5,
             batch_size_per_image=128,
