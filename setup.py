@@ -1,6 +1,7 @@
 """Builds the C++ and CUDA extension with CMake and ninja. All metadata is in pyproject.toml."""
 
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -41,10 +42,10 @@ class CMakeBuild(build_ext):
                 subprocess.run(["cmake", "-S.", "-B", build, "-GNinja", *defines], check=True)
                 subprocess.run(["cmake", "--build", build], check=True)
             except (OSError, subprocess.CalledProcessError) as error:
-                raise CompileError(f"{error}; fastdetr will match with SciPy instead") from error
+                raise CompileError(f"{error}; without its extension, fastdetr matches with SciPy") from error
 
 
 setup(
-    ext_modules=[Extension("fastdetr._native", sources=[], optional=True)],
+    ext_modules=[Extension("fastdetr._native", sources=[], optional=not os.environ.get("FASTDETR_REQUIRE_EXTENSION"))],
     cmdclass={"build_ext": CMakeBuild},
 )

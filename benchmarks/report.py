@@ -130,7 +130,7 @@ def device_report(path):
 
 
 def main(results: Path = HERE / "results", targets_only: bool = False) -> None:
-    files = sorted(results.glob("*.csv"))
+    files = [path for path in sorted(results.glob("*.csv")) if not path.name.startswith("simulated-gpu")]
     if targets_only:
         print("\n".join(f"{path.stem}\n\n{targets_table(read(path), is_gpu(read(path)))}" for path in files))
         return

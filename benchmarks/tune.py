@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import triton
 import tyro
+from hardware import has_real_gpu
 
 import fastdetr.ops  # noqa: F401
 from fastdetr.kernels import tiling
@@ -123,8 +124,8 @@ def write(path):
 
 def main(only: str = USUAL, rehearse: bool = False) -> None:
     """`only` is a regular expression for the tilings' names; the default is DETR's."""
-    if DEVICE.type != "cuda" and not rehearse:
-        raise SystemExit("tuning needs a GPU")
+    if not has_real_gpu() and not rehearse:
+        raise SystemExit("tuning needs a real GPU")
     defaults = dict(tiling.tables()["default"])
     architecture = tiling.architecture(DEVICE)
     table = tiling.tables()[architecture] = WatchedTable(tiling.tables().get(architecture, {}))

@@ -86,8 +86,8 @@ def _watch_memory(device: torch.device) -> Callable[[], float]:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        return lambda: torch.cuda.max_memory_allocated(device) - before
+        before = torch.cuda.memory_reserved(device)  # unlike allocated memory, this includes graphs' pools
+        return lambda: torch.cuda.max_memory_reserved(device) - before
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
@@ -110,7 +110,7 @@ def measure(workload: Workload, case: Case, provider: str, device: torch.device,
     peak = _watch_memory(device)
     call = synchronised(case.providers[provider](), device)
     started = time.perf_counter()
-    # On a GPU the first call compiles, the second captures, and the third shows that nothing is left.
+    # On a GPU the first call compiles, the second captures, and the third is the first replay.
     for _ in range(3 if device.type == "cuda" else 1):
         call()
     warm_up = time.perf_counter() - started
