@@ -19,7 +19,6 @@ from fastdetr.data.sizing import resized
 from fastdetr.inference.predictor import Predictor
 from fastdetr.models.detector import Detector
 from fastdetr.runtime.devices import autocast, pick_dtype
-from fastdetr.runtime.graphs import CudaRecorder
 from fastdetr.structures.batch import Batch
 from fastdetr.structures.nested import NestedTensor, outside
 from fastdetr.training.config import TrainConfig
@@ -126,8 +125,8 @@ def _training(
     def ours() -> Callable[[], None]:
         model = new_model()
         objective: Any = Objective(model, model.build_criterion(LossConfig()).to(device), dtype)
-        if device.type == "cuda" and model.replayable:
-            objective = GraphedObjective(objective, CudaRecorder(device))
+        if objective.can_be_captured(device):
+            objective = GraphedObjective(objective)
         optimization = Optimization(model, completed(TrainConfig(warmup_steps=0)), 10**6, dtype)
 
         def run() -> None:

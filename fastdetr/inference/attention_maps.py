@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ class Call(NamedTuple):
 
 @contextmanager
 def recording_attention(model: Detector) -> Iterator[dict[str, Call]]:
-    """Yields a dict, which a forward pass in the block fills with what `attention_maps` needs."""
+    """Yields a dict, which this thread's forward pass in the block fills with what `attention_maps` needs."""
     transformer = getattr(getattr(model, "detr", model), "transformer", None)
     if transformer is None or len(transformer.encoder.layers) == 0:
         raise ValueError(f"attention maps need an encoder and a decoder, which this {model.config.architecture} lacks")
@@ -32,9 +33,11 @@ def recording_attention(model: Detector) -> Iterator[dict[str, Call]]:
         "decoder": transformer.decoder.layers[-1].multihead_attn,
     }
     recorded: dict[str, Call] = {}
+    thread = threading.get_ident()
 
     def record(name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        recorded[name] = Call(module, arguments)
+        if threading.get_ident() == thread:  # other threads may be running the same model
+            recorded[name] = Call(module, arguments)
 
     with ExitStack() as hooks:
         for name, module in watched.items():

@@ -15,7 +15,7 @@ from fastdetr.inference.inputs import ImageSource, Inputs, OneImage
 from fastdetr.models.detector import Detector
 from fastdetr.models.segmentation import PANOPTIC_THRESHOLD
 from fastdetr.runtime.devices import autocast, pick_device, pick_dtype
-from fastdetr.runtime.graphs import CudaRecorder, Graphed
+from fastdetr.runtime.graphs import Graphs, with_memory_of_graphs
 from fastdetr.structures.batch import Batch
 from fastdetr.weights.pretrained import from_pretrained
 
@@ -34,6 +34,8 @@ class _Started(NamedTuple):
 
 class Predictor:
     """Runs a model on images. It owns a copy of the model, with its weights folded and cast once.
+
+    Several threads may call one predictor at once.
 
     Args:
         source: a model, or anything that `from_pretrained` takes.
@@ -73,9 +75,9 @@ class Predictor:
 
         on_gpu = self.device.type == "cuda"
         self.batch_size = batch_size or (_GPU_BATCH_SIZE if on_gpu and self.model.ignores_padding else 1)
-        self.graphed: Graphed | None = None
+        self.graphs: Graphs | None = None
         if on_gpu and cuda_graphs and self.model.replayable:
-            self.graphed = Graphed(self._infer_tensors, CudaRecorder(self.device))
+            self.graphs = Graphs(self.device)
         self._output_names: list[str] = []
 
     def __call__(self, images: OneImage | Iterable[OneImage]) -> list[Result]:
@@ -135,7 +137,8 @@ class Predictor:
             indices = range(len(source))
         if threshold is None:
             threshold = self.threshold
-        grid = bucket_grid(self.config.short_side) if self.graphed else None
+        has_graphs = self.graphs is not None and self.graphs.enabled
+        grid = bucket_grid(self.config.short_side) if has_graphs else None
         feeder = Feeder(source, self.model, self.device, grid=grid, on_error=on_error)
         running = None
         for batch in feeder.batches(indices, self.batch_size):
@@ -146,13 +149,19 @@ class Predictor:
         if running is not None:
             yield from self._finish(running, threshold)
 
+    @torch.inference_mode()
     def infer(self, batch: Batch) -> dict[str, Any]:
         """Returns the model's own outputs for a batch that is on the device."""
-        if self.graphed is None:
-            with autocast(self.device, self.dtype):
-                return self.model.infer(batch)
-        outputs = self.graphed(*batch.tensors())
-        return dict(zip(self._output_names, outputs, strict=True))
+        return with_memory_of_graphs(lambda: self._infer(batch), self.device)
+
+    def _infer(self, batch: Batch) -> dict[str, Any]:
+        if self.graphs is not None:
+            if self.graphs.enabled:
+                outputs = self.graphs.run(self._infer_tensors, *batch.tensors())
+                return dict(zip(self._output_names, outputs, strict=True))
+            batch = self.model.without_bucket_padding(batch)
+        with autocast(self.device, self.dtype):
+            return self.model.infer(batch)
 
     def _infer_tensors(self, *tensors: Tensor) -> list[Tensor]:
         with autocast(self.device, self.dtype):

@@ -1,5 +1,6 @@
 """What the trainer, the predictor and the weight files need from any model."""
 
+import dataclasses
 import os
 import re
 from typing import Any
@@ -99,6 +100,14 @@ class Detector(nn.Module):
     def normalised(self, batch: Batch) -> NestedTensor:
         """Returns a batch's pixels as fp32 [B, 3, H, W], normalised as the config says, with their padding mask."""
         return batch.normalised(self.config.mean, self.config.std)
+
+    def without_bucket_padding(self, batch: Batch) -> Batch:
+        """The batch padded only as far as its largest image, for when the CUDA graph that it was padded for is gone."""
+        if self.config.fixed_input_size is not None or batch.sizes is None:
+            return batch
+        height = max(height for height, _ in batch.sizes)
+        width = max(width for _, width in batch.sizes)
+        return dataclasses.replace(batch, pixels=batch.pixels[:, :, :height, :width])
 
     def box_frames(self, batch: Batch) -> list[tuple[float, float]]:
         """Returns for each image the (height, width), in its original pixels, that coordinates are fractions of."""

@@ -1,6 +1,5 @@
 """What DETR, its mask model and LETR share: a fixed set of predictions, which trains with SetCriterion."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import cast
 
@@ -54,6 +53,8 @@ class SetPredictor(Detector):
     @property
     def replayable(self) -> bool:
         """A graph's buckets add padding, and the mask head needs sizes from the host."""
+        if self.config.position_embedding == "learned":  # they ask the device whether a large image fits their table
+            return False
         return self.ignores_padding and not self.config.masks
 
     def coords_head(self) -> nn.Module:
@@ -66,7 +67,7 @@ class SetPredictor(Detector):
             decoded = decoded[-1:]
         decoded = decoded.to(self.transformer.decoder.norm.weight.dtype)
         # Half precision would move boxes by whole pixels.
-        with contextlib.nullcontext() if decoded.is_meta else torch.autocast(decoded.device.type, enabled=False):
+        with torch.autocast(decoded.device.type, enabled=False):
             logits = self.class_embed(decoded)
             coords = self.coords_head()(decoded).sigmoid()
         *earlier, last = [

@@ -11,7 +11,6 @@ from torch import nn
 
 from fastdetr.data.batching import bucket_grid
 from fastdetr.data.loader import Samples, load
-from fastdetr.runtime.graphs import CudaRecorder
 from fastdetr.runtime.log import progress
 from fastdetr.structures.batch import Batch
 from fastdetr.training.checkpoint import Position
@@ -43,12 +42,8 @@ class Loop:
 
         self.saved_at = time.monotonic()
         self.module: nn.Module = objective
-        # fp16 needs its loss scaled before the backward pass, which a graph has already run.
-        capturable = (
-            objective.model.replayable and objective.dtype != torch.float16 and not config.activation_checkpointing
-        )
-        if self.on_gpu and config.cuda_graphs and capturable:
-            self.module = GraphedObjective(objective, CudaRecorder(ranks.device))
+        if config.cuda_graphs and not config.activation_checkpointing and objective.can_be_captured(ranks.device):
+            self.module = GraphedObjective(objective)
             samples.graph_grid = self.grid
         if ranks.count > 1:
             self.module = nn.parallel.DistributedDataParallel(

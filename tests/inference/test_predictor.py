@@ -1,4 +1,5 @@
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -95,6 +96,19 @@ def test_attention_maps_are_rows_of_the_full_matrices():
     torch.testing.assert_close(result["decoder_attention"], full["decoder"][raw["queries"].to(DEVICE)].cpu())
     torch.testing.assert_close(result["encoder_attention"], full["encoder"][[5]].cpu())
     assert not result["encoder_attention"].is_inference()
+
+
+def test_attention_maps_are_not_those_of_another_threads_image():
+    predictor = Predictor(tiny_model(**SMALL), threshold=0)
+    expected = predictor.attention(IMAGES[0], [(5, 5)])
+
+    def let_another_thread_in(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(predictor, IMAGES[3]).result()
+
+    hook = predictor.model.class_embed.register_forward_hook(let_another_thread_in)
+    torch.testing.assert_close(*(shapes([each]) for each in (predictor.attention(IMAGES[0], [(5, 5)]), expected)))
 
 
 def test_masks_of_kept_queries_equal_those_of_the_full_postprocessing():
