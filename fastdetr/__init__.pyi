@@ -6,6 +6,7 @@ from .integrations.deformable_extension import provide_deformable_attention as p
 from .integrations.patch import patch as patch
 from .losses.criterion import SetCriterion as SetCriterion
 from .losses.matcher import HungarianMatcher as HungarianMatcher
+from .losses.point_masks import PointLoss as PointLoss
 from .models.postprocess import PostProcess as PostProcess
 from .models.postprocess import PostProcessPanoptic as PostProcessPanoptic
 from .models.postprocess import PostProcessSegm as PostProcessSegm

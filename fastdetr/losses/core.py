@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastdetr import ops
-from fastdetr.losses.matcher import HungarianMatcher
+from fastdetr.losses.matcher import HungarianMatcher, required_masks
+from fastdetr.losses.point_masks import MaskStack, PointLoss
 from fastdetr.losses.scalars import separate_scalars
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.constants import constant
@@ -33,6 +34,7 @@ class Layer:
         given_pairs: `query_of_target` [B, G, T] for denoising queries, which need no matching. Their losses are
             divided by G as well.
         class_agnostic: Whether every target counts as class 0.
+        masks: Logits [B, Q, h, w], for point-sampled mask costs and losses.
     """
 
     suffix: str
@@ -40,6 +42,7 @@ class Layer:
     coords: Tensor
     given_pairs: Tensor | None = None
     class_agnostic: bool = False
+    masks: Tensor | None = None
 
     def stacks_with(self, other: "Layer") -> bool:
         """Whether one launch can score both."""
@@ -58,6 +61,8 @@ class LossNames(NamedTuple):
     giou: str | None = "loss_giou"
     class_error: str | None = None  # only for the layer without a suffix
     cardinality_error: str | None = None
+    mask: str = "loss_mask"  # only with a point loss, like the next
+    dice: str = "loss_dice"
 
     @classmethod
     def of(cls, losses: Sequence[str]) -> "LossNames":
@@ -85,6 +90,7 @@ class ScoredStack:
         query_of_target: [L, B, G, T].
         status: The solver's, [L, B, G]; None where the pairs were given, like the next.
         cost: [L, B, G, Q / G, T].
+        mask_terms: The unweighted cross-entropy and Dice losses [L, 2], if there is a point loss.
     """
 
     layers: list[Layer]
@@ -92,6 +98,7 @@ class ScoredStack:
     query_of_target: Tensor
     status: Tensor | None = None
     cost: Tensor | None = None
+    mask_terms: Tensor | None = None
 
     def index_pairs(self, place: int, counts: Sequence[int]) -> Indices:
         """Returns the pairs of the layer at `place` as a matcher would, given each image's number of targets."""
@@ -101,8 +108,11 @@ class ScoredStack:
 
     def named(self, names: LossNames, weights: Mapping[str, float] | None = None) -> Losses:
         """Returns each layer's values by name and suffix. `weights` multiply the losses, by name without suffix."""
-        term_names = names.class_loss, names.l1, names.giou
+        term_names = [names.class_loss, names.l1, names.giou]
         terms = self.loss.terms
+        if self.mask_terms is not None:
+            term_names += [names.mask, names.dice]
+            terms = torch.cat([terms, self.mask_terms.T])
         if weights is not None:
             factors = tuple([float(weights[name]) if name else 0.0 for name in term_names])
             terms = terms * constant(factors, terms.device)[:, None]
@@ -128,13 +138,15 @@ class LossCore:
         matcher: Gives the cost and solves it.
         class_loss: The classification loss.
         class_weight: [C], for the softmax losses.
-        key: "boxes" or "lines".
+        key: "boxes", "lines", or "masks" for neither.
+        point_loss: The mask losses, if every layer has them.
     """
 
     matcher: HungarianMatcher
     class_loss: ClassLoss
     class_weight: Tensor | None = None
     key: str = "boxes"
+    point_loss: PointLoss | None = None
 
     def score(self, layers: Sequence[Layer], targets: Targets, num_boxes: Tensor | float) -> list[ScoredStack]:
         """Scores the layers against the targets. `num_boxes` is what a matched layer's sums are divided by."""
@@ -147,9 +159,12 @@ class LossCore:
         coords = torch.stack([layer.coords for layer in layers])
         if first.class_agnostic:
             targets = dataclasses.replace(targets, labels=torch.zeros_like(targets.labels))
-        status = cost = None
+        status = cost = mask_terms = None
+        masks = self._mask_stack(layers, targets)
         if first.given_pairs is None:
             cost = self.matcher.cost(logits.detach(), coords.detach(), targets, self.key)
+            if masks is not None and self.matcher.matches_masks:
+                cost = cost + masks.cost()
             query_of_target, status = self.matcher.solve(cost, targets)
             cost = self.matcher.by_group(cost)
         else:
@@ -168,7 +183,21 @@ class LossCore:
             num_boxes=num_boxes,
             status=status,
         )
-        return ScoredStack(layers, loss, query_of_target, status, cost)
+        if masks is not None and self.point_loss is not None:
+            pairs = query_of_target
+            if first.given_pairs is not None:
+                pairs = pairs.masked_fill(targets.padding()[:, None], -1)
+            mask_terms = masks.summed_losses(pairs) / num_boxes
+        return ScoredStack(layers, loss, query_of_target, status, cost, mask_terms)
+
+    def _mask_stack(self, layers: list[Layer], targets: Targets) -> MaskStack | None:
+        given_pairs = layers[0].given_pairs
+        has_cost = self.matcher.matches_masks and given_pairs is None
+        if not has_cost and self.point_loss is None:
+            return None
+        masks = [required_masks(layer.masks, layer.logits) for layer in layers]
+        groups = self.matcher.groups if given_pairs is None else given_pairs.shape[1]
+        return MaskStack(masks, targets, groups, self.matcher if has_cost else None, self.point_loss)
 
 
 def stacks_of(layers: Sequence[Layer]) -> list[list[Layer]]:

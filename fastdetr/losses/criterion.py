@@ -1,5 +1,6 @@
 """The set losses of DETR and its successors, under the original's interface."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,6 +19,7 @@ from fastdetr.losses.core import (
 from fastdetr.losses.loss_methods import LossMethods
 from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_key
 from fastdetr.losses.outputs import check_all_known, find_layers
+from fastdetr.losses.point_masks import PointLoss
 from fastdetr.nn.stock import has_hooks
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.backends import on_host
@@ -48,6 +50,8 @@ class SetCriterion(LossMethods):
         class_loss: As in `ops.set_loss`; by default "cross_entropy".
         alpha: The class loss's weight; by default its paper's.
         gamma: The class loss's exponent; by default its paper's.
+        point_loss: Makes "masks" Mask2Former's point-sampled losses, on every layer. Without it they are the
+            original DETR's, on the last layer.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class SetCriterion(LossMethods):
         class_loss: str | None = None,
         alpha: float | None = None,
         gamma: float | None = None,
+        point_loss: PointLoss | None = None,
     ) -> None:
         super().__init__()
         self.num_classes = num_classes
@@ -68,6 +73,9 @@ class SetCriterion(LossMethods):
         self.weight_dict = weight_dict
         self.eos_coef = eos_coef
         self.losses = losses
+        self.point_loss = point_loss
+        if point_loss is not None and "masks" not in losses:
+            raise ValueError(f"point_loss needs 'masks' among the losses, got {list(losses)}")
         named = {NAMED_CLASS_LOSSES[name] for name in losses if name in NAMED_CLASS_LOSSES}
         if len(named | {class_loss} - {None}) > 1:
             raise ValueError(f"losses {list(losses)} and class_loss {class_loss!r} name more than one class loss")
@@ -80,6 +88,7 @@ class SetCriterion(LossMethods):
 
         Args:
             outputs: `pred_logits` [B, Q, C] and `pred_boxes` or `pred_lines` [B, Q, 4], and any further layers.
+                A model with `pred_masks` [B, Q, h, w] may have neither boxes nor lines.
             targets: A Targets, or one dict per image with `labels`, `boxes` or `lines`, and perhaps `masks`.
             num_boxes: What the sums are divided by; by default the number of targets, averaged over ranks. Give it
                 to keep that average out of a CUDA graph.
@@ -91,8 +100,11 @@ class SetCriterion(LossMethods):
                 f"{self.num_classes} classes need {expected} logits for {self.kind.name}, got {logits.shape[-1]}"
             )
         key = coords_key(outputs)
-        padded = packed(targets, logits.device, self.num_classes, key)
-        self._last_targets = padded, key
+        if key == "masks" and ("boxes" in self.losses or "lines" in self.losses):
+            raise ValueError(f"the losses {list(self.losses)} need pred_boxes or pred_lines, got {list(outputs)}")
+        samples_masks = self.point_loss is not None or getattr(self.matcher, "matches_masks", False)
+        padded = packed(targets, logits.device, self.num_classes, key, masks=samples_masks)
+        self._last_targets = dataclasses.replace(padded, masks=None), key
         if num_boxes is None:
             num_boxes = mean_num_boxes(padded.counts, getattr(self.matcher, "groups", 1))
         has_rt_detr_keys = any([name in NAMED_CLASS_LOSSES for name in self.losses])
@@ -142,12 +154,14 @@ class SetCriterion(LossMethods):
     ) -> Losses:
         assert isinstance(self.matcher, HungarianMatcher)
         _, last = layers[0]
-        core = LossCore(self.matcher, self.kind, self.class_weight(padded.counts.device), coords_key(last))
+        point_loss = self.point_loss if "masks" in self.losses else None
+        class_weight = self.class_weight(padded.counts.device)
+        core = LossCore(self.matcher, self.kind, class_weight, coords_key(last), point_loss=point_loss)
         stacks = core.score([layer for layer, _ in layers], padded, num_boxes)
         losses: Losses = {}
         for stack in stacks:
             losses.update(stack.named(LossNames.of(self.losses)))
-        if "masks" in self.losses:
+        if "masks" in self.losses and point_loss is None:
             indices = stacks[0].index_pairs(0, counts_of(targets))
             losses.update(self.loss_masks(last, targets, indices, num_boxes))  # type: ignore[arg-type]
         return losses
@@ -167,7 +181,7 @@ class SetCriterion(LossMethods):
                 indices = given_index_pairs(layer, counts_of(targets))
                 own_num_boxes = own_num_boxes * layer.given_pairs.shape[1] / getattr(self.matcher, "groups", 1)
             for loss in self.losses:
-                if loss == "masks" and layer.suffix:
+                if loss == "masks" and layer.suffix and self.point_loss is None:
                     continue
                 options = {"log": False} if loss == "labels" and layer.suffix else {}
                 values = self.get_loss(loss, source, own_targets, indices, own_num_boxes, **options)
@@ -177,7 +191,8 @@ class SetCriterion(LossMethods):
     def _absent_layers(self, losses: Losses, nothing_to_denoise: bool) -> Losses:
         """Zeros for the weighted layers that a model may rightly leave out. Raises for any other."""
         zeros = {}
-        for key, name, source in _absent_layer_keys(tuple(losses), tuple(self.weight_dict.items())):
+        weights = tuple(self.weight_dict.items())
+        for key, name, source in _absent_layer_keys(tuple(losses), weights, self.point_loss is not None):
             if self.training and not (source == "_dn" and nothing_to_denoise):
                 raise ValueError(
                     f"weight_dict has {key!r}, but the outputs have no such layer; make the model return it, remove "
@@ -201,9 +216,10 @@ def _is_unscored_mask_layer(key: str, keys: _Keys) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _absent_layer_keys(keys: _Keys, weights: _Weights) -> tuple[tuple[str, str, str], ...]:
+def _absent_layer_keys(keys: _Keys, weights: _Weights, all_have_masks: bool) -> tuple[tuple[str, str, str], ...]:
     """The weights of a loss that exists, for a layer that does not: each key, with the parts from `_split`."""
-    absent = [key for key, weight in weights if weight and key not in keys and not _is_unscored_mask_layer(key, keys)]
+    absent = [key for key, weight in weights if weight and key not in keys]
+    absent = [key for key in absent if all_have_masks or not _is_unscored_mask_layer(key, keys)]
     return tuple((key, *_split(key)) for key in absent if _split(key)[0] in keys)
 
 

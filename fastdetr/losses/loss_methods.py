@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from fastdetr.losses.core import NAMED_CLASS_LOSSES, Losses
 from fastdetr.losses.detr_masks import mask_losses
-from fastdetr.losses.matcher import Outputs, coords_key
+from fastdetr.losses.matcher import Outputs, coords_key, coords_of, required_masks
+from fastdetr.losses.point_masks import PointLoss
 from fastdetr.reference import set_loss as reference
 from fastdetr.reference.class_loss import IOU_LOSSES, ClassLoss
 from fastdetr.reference.precision import at_least_fp32
 from fastdetr.structures.results import Indices
-from fastdetr.structures.targets import TargetDicts, Targets
+from fastdetr.structures.targets import TargetDicts, Targets, zero_coords
 
 
 class _Pairs(NamedTuple):
@@ -31,6 +32,7 @@ class LossMethods(nn.Module):
 
     kind: ClassLoss
     empty_weight: Tensor
+    point_loss: PointLoss | None = None
 
     def get_loss(
         self, loss: str, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Tensor, **options: Any
@@ -86,8 +88,15 @@ class LossMethods(nn.Module):
         """Returns `loss_mask` and `loss_dice`."""
         if isinstance(targets, Targets) or not all(["masks" in target for target in targets]):
             raise ValueError("the mask losses need targets as a list of dicts, each with 'masks'")
-        focal, dice = mask_losses(outputs, [target["masks"] for target in targets], indices)
-        return {"loss_mask": focal / num_boxes, "loss_dice": dice / num_boxes}
+        if self.point_loss is None:
+            per_pixel, dice = mask_losses(outputs, [target["masks"] for target in targets], indices)
+        else:
+            masks = required_masks(outputs.get("pred_masks"), outputs["pred_logits"])
+            _, matched = self._get_tgt_permutation_idx(indices)
+            pairs = torch.stack([*self._get_src_permutation_idx(indices), matched]).to(masks.device)
+            padded = Targets.from_list(targets, key="masks", masks=True).to(masks.device)
+            per_pixel, dice = self.point_loss(masks, padded, pairs).sum(1)
+        return {"loss_mask": per_pixel / num_boxes, "loss_dice": dice / num_boxes}
 
     def class_weight(self, device: torch.device) -> Tensor | None:
         """The weights [C] of a softmax loss's classes, or None for a sigmoid loss."""
@@ -106,14 +115,17 @@ class LossMethods(nn.Module):
 
     def _pairs(self, outputs: Outputs, targets: TargetDicts, indices: Indices) -> _Pairs:
         key = coords_key(outputs)
-        coords = at_least_fp32(outputs[f"pred_{key}"])
+        coords = at_least_fp32(coords_of(outputs, key))
         images, queries = [index.to(coords.device) for index in self._get_src_permutation_idx(indices)]
         labels = []
         truth = []
         for target, (_, matched) in zip(targets, indices, strict=True):
             matched = torch.as_tensor(matched, dtype=torch.int64, device=target["labels"].device)
             labels.append(target["labels"][matched].long())
-            truth.append(target[key].reshape(-1, 4)[matched])
+            has_coords = key != "masks"
+            truth.append(
+                target[key].reshape(-1, 4)[matched] if has_coords else zero_coords(matched.shape, coords.device)
+            )
         predicted = coords[images, queries]
         return _Pairs(images, queries, torch.cat(labels).to(coords.device), predicted, torch.cat(truth).to(predicted))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdetr.losses.core import Layer
-from fastdetr.losses.matcher import Outputs, coords_key
+from fastdetr.losses.matcher import Outputs, coords_key, coords_of
 from fastdetr.structures.targets import Targets
 
 _PREDICTIONS = ("pred_logits", "pred_boxes", "pred_lines", "pred_masks", "mask_sizes", "mask_source")
@@ -28,7 +28,9 @@ def find_layers(outputs: Outputs, targets: Targets, aux_prefix: str = "") -> lis
     key = coords_key(outputs)
 
     def add(suffix: str, source: Outputs, pairs: Tensor | None = None, class_agnostic: bool = False) -> None:
-        found.append((Layer(suffix, source["pred_logits"], source[f"pred_{key}"], pairs, class_agnostic), source))
+        coords = coords_of(source, key)
+        layer = Layer(suffix, source["pred_logits"], coords, pairs, class_agnostic, masks=source.get("pred_masks"))
+        found.append((layer, source))
 
     add("", outputs)
     for index, source in enumerate(outputs.get("aux_outputs") or ()):

@@ -8,9 +8,12 @@ from fastdetr.ops.deformable_attention import deformable_attention, deformable_a
 from fastdetr.ops.focal_loss import focal_loss
 from fastdetr.ops.index_pairs import index_pairs
 from fastdetr.ops.linear_assignment import linear_assignment
+from fastdetr.ops.mask_cost import mask_cost
+from fastdetr.ops.mask_loss import mask_loss
 from fastdetr.ops.match_anchors import match_anchors
 from fastdetr.ops.match_cost import match_cost
 from fastdetr.ops.set_loss import set_loss
+from fastdetr.ops.uncertain_points import uncertain_points
 
 __all__ = [
     "add_layer_norm",
@@ -22,7 +25,10 @@ __all__ = [
     "focal_loss",
     "index_pairs",
     "linear_assignment",
+    "mask_cost",
+    "mask_loss",
     "match_anchors",
     "match_cost",
     "set_loss",
+    "uncertain_points",
 ]
