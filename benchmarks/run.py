@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import interfaces
+import mask_losses
 import patched_losses
 import peers
 import torch
@@ -21,6 +22,7 @@ RESULTS = Path(__file__).with_name("results")
 def all_workloads(device, quick=False, only=None):
     inputs = available_inputs()
     extra = [*patched_losses.workloads(inputs), *suite.detector_workloads(), *interfaces.workloads(inputs)]
+    extra += mask_losses.workloads()
     return suite.select([*suite.workloads(inputs), *extra], device, quick, only)
 
 

@@ -65,6 +65,7 @@ TARGETS = [
         )
         for n in (2, 8, 32)
     ),
+    Target("Patched Mask2Former loss", "patched_loss mask2former", "transformers", 2, 5),
     Target("Patched RT-DETR loss", "patched_loss rt_detr", "transformers", 2, None),
     Target("Patched DETR inference", "inference 800x1066 batch 1$", "transformers$", 1.2, None, PATCH),
     Target("Patched DETR training step, batch 2", "training_step batch 2$", "transformers$", None, 2, PATCH),

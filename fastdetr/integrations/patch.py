@@ -6,7 +6,15 @@ from typing import NamedTuple, TypeVar
 
 from torch import nn
 
-from fastdetr.integrations import attention, original, resnets, solver, torchvision_detectors, transformers_losses
+from fastdetr.integrations import (
+    attention,
+    mask_losses,
+    original,
+    resnets,
+    solver,
+    torchvision_detectors,
+    transformers_losses,
+)
 from fastdetr.integrations.machinery.replacement import Replacer
 from fastdetr.integrations.machinery.swapping import CannotPatch, host_class, is_ours
 from fastdetr.runtime.log import logger
@@ -16,6 +24,7 @@ Module = TypeVar("Module", bound=nn.Module)
 REPLACERS: list[Replacer] = [
     *resnets.REPLACERS,
     *attention.REPLACERS,
+    *mask_losses.REPLACERS,
     *original.REPLACERS,
     *transformers_losses.REPLACERS,
     *torchvision_detectors.REPLACERS,

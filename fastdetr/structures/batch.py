@@ -29,7 +29,10 @@ class Batch:
 
     @classmethod
     def from_tensors(cls, pixels: Tensor, extents: Tensor, *targets: Tensor) -> "Batch":
-        return cls(pixels, extents, Targets(*targets) if targets else None)
+        if not targets:
+            return cls(pixels, extents, None)
+        labels, coords, counts = targets
+        return cls(pixels, extents, Targets(labels, coords, counts))
 
     def to(self, device: torch.device | str) -> "Batch":
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu))

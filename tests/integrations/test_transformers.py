@@ -155,7 +155,7 @@ def test_segmentation_keeps_its_own_mask_loss(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["MaskFormer", "Mask2Former"])
-def test_mask_formers_keep_their_cost(name, monkeypatch):
+def test_mask_formers(name, monkeypatch):
     if name == "MaskFormer":
         decoder = transformers.DetrConfig(**{k: v for k, v in SIZES.items() if k != "num_labels"}, init_std=0.2)
         config = transformers.MaskFormerConfig(
@@ -181,7 +181,8 @@ def test_mask_formers_keep_their_cost(name, monkeypatch):
         mask_labels=masks,
         class_labels=[torch.randint(2, (n,), device=DEVICE) for n in (3, 0)],
     )
-    assert "over our solver" in "\n".join(assert_agree(model, given, monkeypatch, fused=False).patch_report)
+    expected = "over our solver" if name == "MaskFormer" else "fused class and mask losses"
+    assert expected in "\n".join(assert_agree(model, given, monkeypatch, fused=False).patch_report)
 
 
 def test_attention_with_dropout_keeps_the_padding_mask():

@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 _LIBRARIES = (
     *("torch", "torchvision", "numpy", "scipy", "accelerate", "packaging", "typing_extensions"),
     *("transformers.utils", "transformers.modeling_utils", "transformers.modeling_layers"),
@@ -134,6 +136,8 @@ class Fingerprint:
             yield from self._follow(vars(value), rest) if rest else ()
         elif isinstance(value, bool | int | float | str | tuple | list) and not name.startswith("__"):
             yield f"{name}={value!r}"
+        elif isinstance(value, torch.jit.ScriptFunction):  # PyTorch's object, but the host's code
+            self._add_function(getattr(value, "_torchdynamo_inline", value), None)
         elif value is _MISSING or not callable(value):
             return
         elif self._is_library(_defining_module(inspect.unwrap(value))) and self._is_library(_defining_module(value)):

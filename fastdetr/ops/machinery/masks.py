@@ -96,7 +96,7 @@ class Problem(NamedTuple):
 MASK2FORMER = Problem(torch.bfloat16, queries=100, capacity=20, size=256, points=12544)
 
 
-def samples_with_targets(make: Callable[[Draw, Problem], Any], rounds_to_dtype: bool) -> Iterator[Sample]:
+def samples_with_targets(make: Callable[..., Any], rounds_to_dtype: bool) -> Iterator[Sample]:
     """A small sample for each `variant_with_targets`, and the large ones."""
     for dtype, soft_targets, nearest in itertools.product(KERNEL_DTYPES, (False, True), (False, True)):
         problem = Problem(dtype, soft_targets, nearest)
