@@ -1,7 +1,6 @@
 """The images that validate when a dataset has no validation split. Only selection.py calls this."""
 
 import os
-import re
 from collections import Counter
 
 import numpy as np
@@ -13,8 +12,6 @@ from fastdetr.data.record import Side, SplitRecord
 from fastdetr.data.summary import some_names
 
 HELD_OUT_SHARE = 0.1
-# Roboflow saves each augmented copy of NAME.jpg as NAME_jpg.rf.HASH.jpg.
-_ENDING = re.compile(r"(\.rf\.[0-9A-Za-z]+)?\.\w+$")
 
 
 def held_out(
@@ -38,7 +35,7 @@ def held_out(
         held = _as_recorded(train, sides, resumed)
         origin = "as the run recorded"
     else:
-        held = _drawn(_photos(train), sides, seed)
+        held = _drawn(train.photos(), sides, seed)
         origin = f"seed {seed}"
     if held.all():
         raise ValueError("there is no validation split, and one photo is too few to hold any out")
@@ -82,10 +79,5 @@ def _as_recorded(images: Images, sides: np.ndarray, record: SplitRecord) -> np.n
             f"the run validated on images that are no longer in the {images.split.name} split ({some_names(gone)}), "
             "so its hold-out cannot be followed; put them back, or name a split to score"
         )
-    photos = np.array(_photos(images))
+    photos = np.array(images.photos())
     return held | (is_new & np.isin(photos, photos[held]))
-
-
-def _photos(images: Images) -> list[str]:
-    """For each image, a path that its copies share."""
-    return [_ENDING.sub("", image.path) for image in images.identities]

@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,9 @@ from fastdetr.data.identity import Identity
 from fastdetr.data.layout import role_of, split_word
 from fastdetr.data.own_dataset import OwnDataset
 from fastdetr.data.split import Split
+
+# Roboflow saves each augmented copy of NAME.jpg as NAME_jpg.rf.HASH.jpg.
+_ROBOFLOW_ENDING = re.compile(r"\.rf\.[0-9A-Za-z]+\.\w+$")
 
 
 @dataclass
@@ -32,6 +36,16 @@ class Images:
     def paths(self, chosen: np.ndarray) -> list[str]:
         """Returns the paths, within the data folder, of those that a boolean mask chooses."""
         return [self.identities[index].path for index in np.flatnonzero(chosen)]
+
+    def photos(self) -> list[str]:
+        """Returns for each image a path that its copies share: augmented ones, and those in other formats."""
+        return [_roboflow_original(image.path) or os.path.splitext(image.path)[0] for image in self.identities]
+
+
+def augmented_copies(train: Images, other: Images) -> np.ndarray:
+    """Returns which training images Roboflow made from a photo of the same name as one in `other`, as booleans."""
+    originals = {_roboflow_original(os.path.basename(image.path)) for image in other.identities} - {None}
+    return np.array([_roboflow_original(os.path.basename(image.path)) in originals for image in train.identities])
 
 
 def shared_with(train: Images, other: Images) -> np.ndarray:
@@ -59,6 +73,11 @@ def shared_with(train: Images, other: Images) -> np.ndarray:
         namesakes = by_name.get((os.path.basename(path), train.identities[index].fingerprint), ())
         shared[index] = any(filecmp.cmp(path, namesake, shallow=False) for namesake in namesakes)
     return shared
+
+
+def _roboflow_original(path: str) -> str | None:
+    ending = _ROBOFLOW_ENDING.search(path)
+    return path[: ending.start()] if ending else None
 
 
 def _file_number(path: str) -> tuple[int, int]:

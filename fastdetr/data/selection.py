@@ -8,7 +8,7 @@ from fastdetr.data.checks import check, summarise
 from fastdetr.data.folder import Dataset
 from fastdetr.data.hold_out import held_out
 from fastdetr.data.layout import role_of
-from fastdetr.data.overlap import Images, shared_with
+from fastdetr.data.overlap import Images, augmented_copies, shared_with
 from fastdetr.data.record import HELD_OUT, Side, SplitRecord, real_root
 from fastdetr.data.split import Split
 from fastdetr.data.summary import counted
@@ -139,11 +139,12 @@ def _without_scored_images(dataset: Dataset, train: Images, val: Images | None, 
             except (OSError, ValueError) as error:
                 remarks.append(f"the {name} split cannot be read, so it may share images with training: {error}")
     for other in scored:
-        shared = shared_with(train, other)
-        if not shared.all():
-            template = f"left {{}} {train.split.name} images out of training that are also in {other.split.name}"
-            remarks += counted(template, train.paths(shared))
-            train = train.only(~shared)
+        for find, reason in ((shared_with, "are also in"), (augmented_copies, "are Roboflow's copies of photos in")):
+            shared = find(train, other)
+            if not shared.all():
+                template = f"left {{}} {train.split.name} images out of training that {reason} {other.split.name}"
+                remarks += counted(template, train.paths(shared))
+                train = train.only(~shared)
     return train
 
 

@@ -48,7 +48,9 @@ def find(finder: ImageFinder) -> Layout:
     names = sorted({own.name for annotation in readable for own in annotation.objects})
     ids: list[ClassId] = list(range(len(names)))
     read = functools.partial(_read, annotations, Classes(ids, names), finder)
-    readers: dict[str, Reader] = {name: functools.partial(read, name, own) for name, own in members.items() if any(own)}
+    # An empty list is no split. If all are empty, reading one says so.
+    members = {name: own for name, own in members.items() if own.files or own.faults} or members
+    readers: dict[str, Reader] = {name: functools.partial(read, name, own) for name, own in members.items()}
     remarks = counted("left {} XML files unread that are not Pascal VOC", (p for p in parsed if p not in annotations))
     remarks += counted("left {} XML files unread that no list names", (p for p in annotations if p not in in_use))
     return Layout("voc", readers, remarks, sources)

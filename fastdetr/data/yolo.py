@@ -142,7 +142,7 @@ def _declared_classes(path: str, names: object, count: object) -> Classes:
         classes = _read_names(_located(names, _Declaration(path, Classes([], []))))
     elif isinstance(names, dict) and all(key.isdecimal() and isinstance(name, str) for key, name in names.items()):
         keys = sorted(names, key=int)
-        classes = Classes([int(key) for key in keys], [names[key].strip() for key in keys])
+        classes = Classes([int(key) for key in keys], [names[key].strip() or key for key in keys])
     else:
         raise ValueError(f"{path}: names must be a list of class names, map class numbers to names, or name a file")
     if count not in _NOTHING and int(str(count)) != len(classes.names):

@@ -1,6 +1,7 @@
 """Starting a model from the weights of one with other classes, more queries or another head."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,7 +16,8 @@ from fastdetr.runtime.log import logger
 def match_names(names: Sequence[str], known: Sequence[str], settled: dict[int, int] | None = None) -> dict[int, int]:
     """Maps indices of `names` to those of the same class in `known`, one to one. `settled` pairs are kept.
 
-    Exact names come first. Among the rest, case and separators do not count, if that leaves one candidate.
+    Exact names come first. Among the rest, case, separators and the encoding of accents do not count, if that
+    leaves one candidate.
     """
     pairs = dict(settled or {})
     spellings: list[Callable[[str], str]] = [str, _loose]
@@ -33,7 +35,7 @@ def match_names(names: Sequence[str], known: Sequence[str], settled: dict[int, i
 
 
 def _loose(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").replace("-", " ").split())
 
 
 def same_classes(old: ModelConfig, new: ModelConfig) -> dict[int, int]:

@@ -153,6 +153,16 @@ def test_an_exact_class_name_wins_over_one_in_another_case():
     assert labels_of_classes(Classes([7, 8], ["blue", "Blue"]), config.changed(class_names=["Blue"])) == [-1, 0]
 
 
+def test_a_class_name_matches_however_its_accents_are_encoded():
+    config = ModelConfig(num_classes=2, class_names=["cafe", "caf\u00e9"])
+    assert labels_of_classes(Classes([0], ["cafe\u0301"]), config) == [1]
+
+
+def test_an_empty_list_is_a_split_with_no_images():
+    with pytest.raises(ValueError, match="the val split of data has no images"):
+        read({"ImageSets/Main/val.txt": "", "Annotations/a.xml": voc_of("a.png"), "JPEGImages/a.png": None})
+
+
 def test_an_images_size_tells_namesakes_apart():
     files = {"small/a.png": Image.new("L", (8, 6)), "full/a.png": None}
     assert read(files | {"result.json": coco_of(["/upload/a.png"])}) == ["full/a.png"]

@@ -94,6 +94,13 @@ def test_roboflows_copies_of_a_photo_stay_together(seed):
     assert (len(train), len(val)) == (9, 1)
 
 
+def test_roboflows_copies_of_a_validation_photo_are_not_trained_on(caplog):
+    put_coco("data", "train", ["a_jpg.rf.1f.jpg", "a_jpg.rf.2e.jpg", "b_jpg.rf.3d.jpg"])
+    put_coco("data", "valid", ["a_jpg.rf.4c.jpg"])
+    assert names(choose().train) == {"b_jpg.rf.3d.jpg"}
+    assert "left 2 train images out of training that are Roboflow's copies of photos in valid" in caplog.text
+
+
 def test_the_default_subset_trains_and_the_unused_test_file_is_named(caplog):
     put_coco("data", "default", 10)
     put_coco("data", "Test", 3)
