@@ -7,6 +7,7 @@ from pathlib import Path
 import interfaces
 import mask_losses
 import patched_losses
+import patched_models
 import peers
 import torch
 import tyro
@@ -23,6 +24,7 @@ def all_workloads(device, quick=False, only=None):
     inputs = available_inputs()
     extra = [*patched_losses.workloads(inputs), *suite.detector_workloads(), *interfaces.workloads(inputs)]
     extra += mask_losses.workloads()
+    extra += patched_models.workloads(inputs)
     return suite.select([*suite.workloads(inputs), *extra], device, quick, only)
 
 

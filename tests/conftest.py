@@ -62,3 +62,11 @@ def coco_weights(test_data):
         return locate("facebook/detr-resnet-50")
     except OSError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def fallbacks(monkeypatch):
+    """Collects what is logged whenever a patched module runs its host's code."""
+    said = []
+    monkeypatch.setattr("fastdetr.integrations.machinery.replacement.warn_once", said.append)
+    return said

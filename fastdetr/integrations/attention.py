@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdetr import ops
-from fastdetr.integrations.machinery.rebinding import Rebound
+from fastdetr.integrations.machinery.rebinding import OverOurLeaf, Rebound
 from fastdetr.integrations.machinery.replacement import Replacer
 from fastdetr.integrations.machinery.swapping import CannotPatch, mix_in
 from fastdetr.nn.attention import MultiheadAttention, has_plain_projections
@@ -86,30 +86,16 @@ def _substitute(name: str, value: Any) -> Any:
     return _AttentionFunctions if value is ALL_ATTENTION_FUNCTIONS else value
 
 
-_rebound = Rebound(_substitute)
+class OverOurAttention(OverOurLeaf):
+    """Runs the host's `forward` with our attention in place of sdpa."""
 
-
-@torch.compiler.assume_constant_result
-def _with_our_attention(host: Any) -> Callable[..., Any]:
-    return _rebound(host.forward)
-
-
-class OverOurAttention:
-    """Runs the host's `forward`, whatever it is now, with our attention in place of sdpa."""
-
-    unpatched_class: Any
-
-    def forward(self, *arguments: Any, **options: Any) -> Any:
-        """Takes the host's arguments, and returns its result."""
-        if current_backend() == "reference":
-            return self.unpatched_class.forward(self, *arguments, **options)
-        return _with_our_attention(self.unpatched_class)(self, *arguments, **options)
+    rebound = Rebound(_substitute)
 
 
 def replace_transformers_attention(module: nn.Module) -> str | None:
     """For any module that takes its attention function from transformers' registry."""
     host = type(module)
-    if _with_our_attention(host) is host.forward:
+    if OverOurAttention.rebound(host.forward) is host.forward:
         return None
     mix_in(module, OverOurAttention)
     return "fused attention, where that is faster than sdpa"

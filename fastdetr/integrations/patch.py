@@ -8,6 +8,9 @@ from torch import nn
 
 from fastdetr.integrations import (
     attention,
+    deformable_layers,
+    deformable_modules,
+    deformable_sampling,
     mask_losses,
     original,
     resnets,
@@ -25,9 +28,12 @@ REPLACERS: list[Replacer] = [
     *resnets.REPLACERS,
     *attention.REPLACERS,
     *mask_losses.REPLACERS,
+    *deformable_layers.REPLACERS,
+    *deformable_modules.REPLACERS,
     *original.REPLACERS,
     *transformers_losses.REPLACERS,
     *torchvision_detectors.REPLACERS,
+    *deformable_sampling.REPLACERS,
     *solver.REPLACERS,
 ]
 

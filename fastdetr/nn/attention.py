@@ -24,8 +24,10 @@ class LazyWeights(Tensor):
     compute: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, compute: Callable[[], Tensor]) -> "LazyWeights":
+    def of(cls, compute: Callable[[], Tensor]) -> Tensor:
         """Wraps the function that gives the weights. It will run in the present grad mode."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return compute()  # the compiler drops them if they are unused
         lazy = torch.empty(0).as_subclass(cls)
         needs_grad = torch.is_grad_enabled()
 
@@ -84,8 +86,6 @@ class MultiheadAttention(nn.MultiheadAttention):
             per_head = F.dropout(self.weights(q, k, hidden_pairs(key_padding_mask, attn_mask)), dropout_p)
             return per_head.mean(1) if average_attn_weights else per_head
 
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return out, weights()  # the compiler drops them if they are unused
         return out, LazyWeights.of(weights)
 
     def project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

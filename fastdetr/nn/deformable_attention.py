@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,20 @@ from fastdetr.ops.deformable_attention import Shapes
 from fastdetr.runtime.backends import on_host
 
 
-class PredictsSamples(Protocol):
-    """The two layers that every deformable attention module has, under these names."""
+class Projections(Protocol):
+    """The layers of a deformable attention module, which have these names in every library."""
 
     sampling_offsets: nn.Linear
     attention_weights: nn.Linear
+    value_proj: nn.Linear
+    output_proj: nn.Linear
+
+
+class Attended(NamedTuple):
+    """What a deformable attention module computes."""
+
+    output: Tensor  # [B, Q, N]
+    logits: Tensor  # [B, Q, M, P]
 
 
 class MSDeformAttn(nn.Module):
@@ -90,24 +99,43 @@ class MSDeformAttn(nn.Module):
             [B, Q, d_model].
         """
         shapes = level_shapes(input_spatial_shapes, input_level_start_index)
-        if len(shapes) != self.n_levels:
-            raise ValueError(f"the module has {self.n_levels} levels, but the shapes are {shapes}")
-        value = without_padding(apply_linear(self.value_proj, input_flatten), input_padding_mask)
-        offsets, logits = offsets_and_logits(self, query, self.n_heads)
-        value = value.unflatten(2, (self.n_heads, -1))
-        output = ops.deformable_attention_from_offsets(value, shapes, reference_points, offsets, logits)
-        return apply_linear(self.output_proj, output)
+        counts = [self.n_points] * self.n_levels
+        given = query, reference_points, input_flatten, input_padding_mask
+        return attend(self, *given, shapes=shapes, heads=self.n_heads, points_per_level=counts).output
 
 
-def offsets_and_logits(module: PredictsSamples, query: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+def attend(
+    module: Projections,
+    query: Tensor,
+    references: Tensor,
+    levels: Tensor,
+    padding: Tensor | None,
+    *,
+    shapes: Shapes,
+    heads: int,
+    points_per_level: Sequence[int],
+) -> Attended:
+    """Runs the attention with a module's layers, ours or a host's. `MSDeformAttn.forward` gives the shapes."""
+    if len(shapes) != len(points_per_level):
+        raise ValueError(f"the module has {len(points_per_level)} levels, but the shapes are {shapes}")
+    value = project_value(module, levels, padding).unflatten(2, (heads, -1))
+    offsets, logits = offsets_and_logits(module, query, heads)
+    output = ops.deformable_attention_from_offsets(
+        value, shapes, references, offsets, logits, points_per_level=points_per_level
+    )
+    return Attended(apply_linear(module.output_proj, output), logits)
+
+
+def offsets_and_logits(module: Projections, query: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     """Returns the offsets [B, Q, M, P, 2] and the logits [B, Q, M, P] that a module predicts from `query` [B, Q, N]."""
     offsets = apply_linear(module.sampling_offsets, query)
     logits = apply_linear(module.attention_weights, query)
     return offsets.unflatten(2, (heads, -1, 2)), logits.unflatten(2, (heads, -1))
 
 
-def without_padding(value: Tensor, padding: Tensor | None) -> Tensor:
-    """Zeroes `value` [B, S, N] where the boolean `padding` [B, S] is True."""
+def project_value(module: Projections, levels: Tensor, padding: Tensor | None) -> Tensor:
+    """Returns the value of `levels` [B, S, N], which is zero where the boolean `padding` [B, S] is True."""
+    value = apply_linear(module.value_proj, levels)
     if padding is None:
         return value
     if on_host(padding) and not torch.jit.is_tracing() and not padding.any():

@@ -175,6 +175,8 @@ def test_mask_formers(name, monkeypatch):
     model = getattr(transformers, f"{name}For{'Instance' if name == 'MaskFormer' else 'Universal'}Segmentation")(
         config
     ).to(DEVICE)
+    for offsets in [parameter for key, parameter in model.named_parameters() if "sampling_offsets" in key]:
+        offsets.data += 0.1 * torch.randn_like(offsets)  # off the pixel centres, where the gradient jumps
     masks = [(torch.rand(n, 64, 64, device=DEVICE) > 0.5).float() for n in (3, 0)]
     given = dict(
         pixel_values=torch.randn(2, 3, 64, 64, device=DEVICE),

@@ -20,6 +20,9 @@ import torch
 _LIBRARIES = (
     *("torch", "torchvision", "numpy", "scipy", "accelerate", "packaging", "typing_extensions"),
     *("transformers.utils", "transformers.modeling_utils", "transformers.modeling_layers"),
+    # Deformable attention's compiled op is the same to us whoever provides it.
+    *("MultiScaleDeformableAttention", "groundingdino._C", "mmcv._ext", "fastdetr.integrations.deformable_extension"),
+    "mmengine",
     *sys.stdlib_module_names,
 )
 _LIBRARY_PREFIXES = tuple(f"{name}." for name in _LIBRARIES)
@@ -92,8 +95,9 @@ class Fingerprint:
     def _add_function(self, function: object, owner: type | None) -> None:
         wrappers = 0
         while hasattr(function, "__wrapped__") and self._is_library(_defining_module(function)):
+            # transformers wraps every layer for checkpointing, and so wraps a patched one again.
+            wrappers += _defining_module(function) != "transformers.modeling_layers"
             function = function.__wrapped__
-            wrappers += 1
         if not isinstance(function, FunctionType):
             self.digests.add(f"{getattr(function, '__name__', type(function).__name__)}:unreadable")
             return

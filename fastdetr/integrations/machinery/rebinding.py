@@ -3,7 +3,11 @@
 import dis
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, ClassVar
+
+import torch
+
+from fastdetr.runtime.backends import current_backend
 
 # Takes a global's name and value, and returns what the copy should see instead, or the value itself.
 Substitute = Callable[[str, Any], Any]
@@ -58,6 +62,27 @@ class Rebound:
             return wrapper
         cells = tuple(CellType(duplicate) if cell.cell_contents is inner else cell for cell in wrapper.__closure__)
         return _like(wrapper, wrapper.__globals__, cells)
+
+
+class OverOurLeaf:
+    """The base of a mixin that runs the host's `forward`, whatever it is now, with the substitutions of `rebound`."""
+
+    rebound: ClassVar[Rebound]
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        """Takes the host's arguments, and returns its result."""
+        if current_backend() == "reference":
+            return self.unpatched_class.forward(self, *arguments, **options)
+        _refresh(type(self))
+        return type(self).rebound_forward(self, *arguments, **options)
+
+
+@torch.compiler.assume_constant_result
+def _refresh(patched_class: Any) -> None:
+    """Leaves the copy on the class, since torch.compile cannot call a function that this returned."""
+    forward = patched_class.rebound(patched_class.unpatched_class.forward)
+    if vars(patched_class).get("rebound_forward") is not forward:
+        patched_class.rebound_forward = forward
 
 
 def _like(function: FunctionType, namespace: dict[str, Any], closure: tuple[CellType, ...] | None) -> FunctionType:
