@@ -6,9 +6,18 @@ import torch
 
 from fastdetr.bench.inputs import FAMILIES
 from fastdetr.bench.measure import OURS, Case, Workload
-from fastdetr.integrations.transformers_losses import FusedLoss
+from fastdetr.integrations.criteria.transformers_losses import PatchedLossFunction
 
-MODELS = {"detr": "Detr", "deformable": "DeformableDetr", "rt_detr": "RTDetr"}
+MODELS = {"detr": "Detr", "deformable": "DeformableDetr", "rt_detr": "RTDetrV2", "d_fine": "DFine"}
+
+
+def denoising_meta(targets, device):
+    """For 100 denoising queries and their negatives."""
+    counts = [len(target["labels"]) for target in targets]
+    groups = max(1, 100 // max(counts))
+    first_queries = 2 * max(counts) * torch.arange(groups)[:, None]
+    positives = [(first_queries + torch.arange(count)).flatten().to(device) for count in counts]
+    return {"dn_positive_idx": positives, "dn_num_group": groups, "dn_num_split": [2 * max(counts) * groups, 300]}
 
 
 def case(inputs, name, batch, device):
@@ -19,32 +28,28 @@ def case(inputs, name, batch, device):
     labels = [{"class_labels": target["labels"].to(device), "boxes": target["boxes"].to(device)} for target in targets]
     config = getattr(transformers, f"{MODELS[name]}Config")(num_labels=91, auxiliary_loss=True)
     theirs = LOSS_MAPPING.get(f"{MODELS[name]}ForObjectDetection", LOSS_MAPPING["ForObjectDetection"])
-    extras = {}
-    if name == "rt_detr":  # with the encoder's output and 100 denoising queries and their negatives
-        most = max(len(target["labels"]) for target in targets)
-        groups = max(1, 100 // most)
-        positive = [
-            (2 * most * torch.arange(groups)[:, None] + torch.arange(len(t["labels"]))).flatten().to(device)
-            for t in targets
-        ]
-        meta = {"dn_positive_idx": positive, "dn_num_group": groups, "dn_num_split": [2 * most * groups, 300]}
-        extras = {
-            "enc_topk_logits": logits[0].to(device),
-            "enc_topk_bboxes": boxes[0].to(device),
-            "denoising_meta_values": meta,
-        }
-        logits, boxes = (torch.cat([part[:, :, : 2 * most * groups], part], 2) for part in (logits, boxes))
-    leaves = logits.to(device).requires_grad_(), boxes.to(device).requires_grad_()
+    given = {"logits": logits[-1], "pred_boxes": boxes[-1], "outputs_class": logits, "outputs_coord": boxes}
+    fixed = {"labels": labels, "device": device, "config": config}
+    if name in ("rt_detr", "d_fine"):
+        meta = fixed["denoising_meta_values"] = denoising_meta(targets, device)
+        denoising = meta["dn_num_split"][0]
+        given = {"enc_topk_logits": logits[0], "enc_topk_bboxes": boxes[0]}
+        logits, boxes = (torch.cat([part[:, :, :denoising], part], 2).transpose(0, 1) for part in (logits, boxes))
+        given |= {"logits": logits[:, -1], "pred_boxes": boxes[:, -1], "outputs_class": logits, "outputs_coord": boxes}
+    if name == "d_fine":
+        given["predicted_corners"] = torch.randn(*boxes.shape[:3], 132, generator=torch.Generator().manual_seed(0))
+        fixed["initial_reference_points"] = boxes[:, :1].expand_as(boxes).contiguous().to(device)
+    leaves = {key: value.contiguous().to(device).requires_grad_() for key, value in given.items()}
 
     def step(function):
-        stacked = [leaf.transpose(0, 1) for leaf in leaves] if extras else leaves
-        loss = function(leaves[0][-1], labels, device, leaves[1][-1], config, *stacked, **extras)[0]
-        return loss, *torch.autograd.grad(loss, leaves)
+        loss = function(**leaves, **fixed)[0]
+        return loss, *torch.autograd.grad(loss, list(leaves.values()))
 
-    ours, plain = functools.partial(step, FusedLoss(theirs)), functools.partial(step, theirs)
+    ours = functools.partial(step, PatchedLossFunction(theirs, config, fusible=theirs))
+    plain = functools.partial(step, theirs)
     return Case(
         {OURS: lambda: ours, "transformers": lambda: plain},
-        lambda: torch.testing.assert_close(ours()[0], plain()[0], rtol=1e-4, atol=0),
+        lambda: torch.testing.assert_close(ours(), plain(), rtol=1e-3, atol=1e-5),
     )
 
 

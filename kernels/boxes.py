@@ -29,7 +29,8 @@ def sign(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def _along(a: tl.tuple, b: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
     """On one axis: the signed overlap, the hull, both sizes, and how far a's two ends lie past b's."""
-    a_low, a_high = a[AXIS] - 0.5 * a[AXIS + 2], a[AXIS] + 0.5 * a[AXIS + 2]
+    a_half = 0.5 * tl.maximum(a[AXIS + 2], 0.0)  # only a prediction can have a negative size
+    a_low, a_high = a[AXIS] - a_half, a[AXIS] + a_half
     b_low, b_high = b[AXIS] - 0.5 * b[AXIS + 2], b[AXIS] + 0.5 * b[AXIS + 2]
     overlap = tl.minimum(a_high, b_high) - tl.maximum(a_low, b_low)
     hull = tl.maximum(a_high, b_high) - tl.minimum(a_low, b_low)
@@ -37,9 +38,10 @@ def _along(a: tl.tuple, b: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _areas(x: tl.tuple, y: tl.tuple) -> tl.tuple:
+def _areas(x: tl.tuple, y: tl.tuple, eps: tl.tensor) -> tl.tuple:
+    """The intersection, the union and the hull."""
     shared = tl.maximum(x[0], 0.0) * tl.maximum(y[0], 0.0)
-    return shared, x[2] * y[2] + x[3] * y[3] - shared, x[1] * y[1]
+    return shared, x[2] * y[2] + x[3] * y[3] - shared + eps, x[1] * y[1] + eps
 
 
 @triton.jit
@@ -48,8 +50,8 @@ def _inverse(area: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def iou_and_giou(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    shared, union, hull = _areas(_along(a, b, 0), _along(a, b, 1))
+def iou_and_giou(a: tl.tuple, b: tl.tuple, eps: tl.tensor) -> tl.tuple:
+    shared, union, hull = _areas(_along(a, b, 0), _along(a, b, 1), eps)
     iou = shared * _inverse(union)
     return iou, iou - (hull - union) * _inverse(hull)
 
@@ -68,13 +70,13 @@ def _axis_gradient(
 
 
 @triton.jit
-def giou_gradient(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+def giou_gradient(a: tl.tuple, b: tl.tuple, eps: tl.tensor) -> tl.tuple:
     """Of GIoU by the four coordinates of `a`."""
     x, y = _along(a, b, 0), _along(a, b, 1)
-    shared, union, hull = _areas(x, y)
+    shared, union, hull = _areas(x, y, eps)
     per_union, per_hull = _inverse(union), _inverse(hull)
     by_union = per_hull - tl.where(union <= EMPTY_AREA, 0.0, shared * per_union * per_union)
     by_hull = tl.where(hull <= EMPTY_AREA, -1.0, -union * per_hull * per_hull)
     by_cx, by_w = _axis_gradient(x, y, per_union - by_union, by_union, by_hull)
     by_cy, by_h = _axis_gradient(y, x, per_union - by_union, by_union, by_hull)
-    return by_cx, by_cy, by_w, by_h
+    return by_cx, by_cy, tl.where(a[2] < 0, 0.0, by_w), tl.where(a[3] < 0, 0.0, by_h)

@@ -77,8 +77,10 @@ def sigmoid_loss(
     elif KIND == "iou_bce":
         weight = tl.where(is_label, 1.0, tl.exp(gamma * log_p))
         growth = tl.where(is_label, 0.0, gamma * not_p)
-    elif KIND == "varifocal":
-        weight = tl.where(is_label, quality, alpha * tl.exp(gamma * log_p))
-    else:
+    elif KIND == "mal":
         weight = tl.where(is_label, 1.0, alpha * tl.exp(gamma * log_p))
+    else:
+        weight = tl.where(is_label, quality, alpha * tl.exp(gamma * log_p))
+        if KIND == "varifocal_undetached":
+            growth = tl.where(is_label, 0.0, gamma * not_p)
     return weight * cross_entropy, weight * (p * (1 - target) - not_p * target + growth * cross_entropy)

@@ -17,6 +17,7 @@ def match_cost_kernel(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
     Cost: tl.tensor, images: tl.tensor, queries: tl.tensor, classes: tl.tensor, capacity: tl.tensor,
     cost_class: tl.tensor, cost_l1: tl.tensor, cost_giou: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
+    iou_eps: tl.tensor,
     FOCAL: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_Q queries of one layer and image over that image's real targets.
@@ -50,7 +51,7 @@ def match_cost_kernel(
         truth = load_coords(TargetCoords + (image * capacity + target) * 4, real)
         cost = cost_class * cost + cost_l1 * l1_distance(source, truth)
         if GIOU:
-            cost -= cost_giou * iou_and_giou(source, truth)[1]
+            cost -= cost_giou * iou_and_giou(source, truth, iou_eps)[1]
         tl.store(Cost + target * queries, tl.where(real, cost, 0.0), (target < capacity) & inside[None, :])
 
     for first in range(tl.cdiv(count, BLOCK_T) * BLOCK_T, capacity, BLOCK_T):
@@ -66,6 +67,6 @@ def forward(inputs: Inputs, cost: Tensor) -> None:
     tensors = contiguous(inputs.logits, inputs.coords, inputs.labels, inputs.target_coords, inputs.counts)
     match_cost_kernel[(layers * images * ceil_div(queries, options["BLOCK_Q"]),)](
         *tensors, cost, images, queries, classes, capacity,
-        inputs.cost_class, inputs.cost_l1, inputs.cost_giou, inputs.alpha, inputs.gamma,
+        inputs.cost_class, inputs.cost_l1, inputs.cost_giou, inputs.alpha, inputs.gamma, inputs.iou_eps,
         FOCAL=inputs.focal, GIOU=inputs.cost_giou != 0, **options,
     )  # fmt: skip

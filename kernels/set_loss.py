@@ -49,6 +49,6 @@ def _plan(inputs: Inputs) -> tuple[int, tuple[object, ...], dict[str, Any]]:
     arguments = (
         *contiguous(inputs.logits, inputs.coords, inputs.labels, inputs.target_coords, inputs.counts),
         *contiguous(inputs.query_of_target, inputs.class_weight, inputs.pair_weights, inputs.class_targets),
-        *(images, groups, group_size, classes, capacity, inputs.alpha, inputs.gamma),
+        *(images, groups, group_size, classes, capacity, inputs.alpha, inputs.gamma, inputs.iou_eps),
     )
     return groups * ceil_div(group_size, options["BLOCK_Q"]), arguments, options

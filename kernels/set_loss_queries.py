@@ -81,7 +81,7 @@ def set_loss_forward(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
     QueryOfTarget: tl.tensor, ClassWeight: tl.tensor, PairWeights: tl.tensor, ClassTargets: tl.tensor,
     images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor,
-    capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
+    capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor, iou_eps: tl.tensor,
     Status: tl.tensor, Sums: tl.tensor,
     KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -99,7 +99,7 @@ def set_loss_forward(
     sums = _put(tl.zeros([BLOCK_Q, SUMS], tl.float32), L1, pair_weight * distance, matched)
     iou = ones
     if GIOU:
-        iou, giou = iou_and_giou(source, truth)
+        iou, giou = iou_and_giou(source, truth, iou_eps)
         sums = _put(sums, GIOU_LOSS, pair_weight * (1 - giou), matched)
 
     rows = Logits + row * classes
@@ -141,7 +141,7 @@ def set_loss_backward(
     Logits: tl.tensor, Coords: tl.tensor, Labels: tl.tensor, TargetCoords: tl.tensor, Counts: tl.tensor,
     QueryOfTarget: tl.tensor, ClassWeight: tl.tensor, PairWeights: tl.tensor, ClassTargets: tl.tensor,
     images: tl.tensor, groups: tl.tensor, group_size: tl.tensor, classes: tl.tensor,
-    capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor,
+    capacity: tl.tensor, alpha: tl.tensor, gamma: tl.tensor, iou_eps: tl.tensor,
     GradTerms: tl.tensor, Scales: tl.tensor, GradLogits: tl.tensor, GradCoords: tl.tensor, layers: tl.tensor,
     KIND: tl.constexpr, GIOU: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -158,7 +158,8 @@ def set_loss_backward(
     by_giou = tl.load(GradTerms + 2 * layers + layer) * pair_weight
     iou = tl.full([BLOCK_Q], 1.0, tl.float32)
     if GIOU:
-        iou, giou_slopes = iou_and_giou(source, truth)[0], giou_gradient(source, truth)
+        iou = iou_and_giou(source, truth, iou_eps)[0]
+        giou_slopes = giou_gradient(source, truth, iou_eps)
     for axis in tl.static_range(4):
         slope = by_l1 * sign(source[axis] - truth[axis])
         if GIOU:

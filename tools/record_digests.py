@@ -2,7 +2,7 @@
 
 Record a version only after reading it beside its adapter, and testing that the two agree.
 
-    python tools/record_digests.py "original/DETR matcher" models.matcher:HungarianMatcher --release "detr 29901c5"
+    python tools/record_digests.py "detr/DETR matcher" models.matcher:HungarianMatcher --release "detr 29901c5"
     python tools/record_digests.py --package transformers
 
 The first takes one class or function from whatever is importable. The second takes again, from the installed release

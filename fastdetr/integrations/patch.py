@@ -12,12 +12,11 @@ from fastdetr.integrations import (
     deformable_modules,
     deformable_sampling,
     mask_losses,
-    original,
     resnets,
     solver,
     torchvision_detectors,
-    transformers_losses,
 )
+from fastdetr.integrations.criteria import replacers as criteria
 from fastdetr.integrations.machinery.replacement import Replacer
 from fastdetr.integrations.machinery.swapping import CannotPatch, host_class, is_ours
 from fastdetr.runtime.log import logger
@@ -30,8 +29,7 @@ REPLACERS: list[Replacer] = [
     *mask_losses.REPLACERS,
     *deformable_layers.REPLACERS,
     *deformable_modules.REPLACERS,
-    *original.REPLACERS,
-    *transformers_losses.REPLACERS,
+    *criteria.REPLACERS,
     *torchvision_detectors.REPLACERS,
     *deformable_sampling.REPLACERS,
     *solver.REPLACERS,

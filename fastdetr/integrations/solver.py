@@ -10,7 +10,7 @@ from fastdetr import ops
 from fastdetr.integrations.machinery.rebinding import Rebound
 from fastdetr.integrations.machinery.replacement import Replacer
 from fastdetr.integrations.machinery.swapping import mix_in
-from fastdetr.ops.linear_assignment import MAX_SIDE
+from fastdetr.ops.linear_assignment import is_within_limits
 from fastdetr.runtime.backends import current_backend
 
 # Below this, SciPy has finished before our op has checked its arguments.
@@ -20,7 +20,7 @@ _FEWEST_ENTRIES = 5000
 def linear_sum_assignment(cost_matrix: Any, maximize: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """scipy.optimize.linear_sum_assignment, with its arguments, results and errors."""
     matrix = np.asarray(cost_matrix)
-    suits_us = matrix.ndim == 2 and matrix.dtype in (np.float32, np.float64) and max(matrix.shape) <= MAX_SIDE
+    suits_us = matrix.ndim == 2 and matrix.dtype in (np.float32, np.float64) and is_within_limits(*matrix.shape)
     if suits_us and matrix.size >= _FEWEST_ENTRIES and not maximize:
         row_of_column, status = ops.linear_assignment(torch.from_numpy(matrix.copy()))
         if status == 0:

@@ -1,7 +1,7 @@
 """The one route from predictions to set losses. `SetCriterion` and the adapters of `patch` only translate names."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastdetr import ops
+from fastdetr.losses.localisation import Edges, Localisation
 from fastdetr.losses.matcher import HungarianMatcher, required_masks
+from fastdetr.losses.pairs import Pairs, union_of_layers
 from fastdetr.losses.point_masks import MaskStack, PointLoss
 from fastdetr.losses.scalars import separate_scalars
 from fastdetr.reference.class_loss import ClassLoss
@@ -35,6 +37,7 @@ class Layer:
             divided by G as well.
         class_agnostic: Whether every target counts as class 0.
         masks: Logits [B, Q, h, w], for point-sampled mask costs and losses.
+        edges: D-FINE's distributions over the boxes' edges.
     """
 
     suffix: str
@@ -43,6 +46,7 @@ class Layer:
     given_pairs: Tensor | None = None
     class_agnostic: bool = False
     masks: Tensor | None = None
+    edges: Edges | None = None
 
     def stacks_with(self, other: "Layer") -> bool:
         """Whether one launch can score both."""
@@ -61,8 +65,10 @@ class LossNames(NamedTuple):
     giou: str | None = "loss_giou"
     class_error: str | None = None  # only for the layer without a suffix
     cardinality_error: str | None = None
-    mask: str = "loss_mask"  # only with a point loss, like the next
-    dice: str = "loss_dice"
+    mask: str | None = "loss_mask"  # only with a point loss, like the next
+    dice: str | None = "loss_dice"
+    fgl: str | None = None
+    ddf: str | None = None
 
     @classmethod
     def of(cls, losses: Sequence[str]) -> "LossNames":
@@ -77,7 +83,13 @@ class LossNames(NamedTuple):
             names = names._replace(l1="loss_line")
         if "cardinality" in losses:
             names = names._replace(cardinality_error="cardinality_error")
+        if "local" in losses:
+            names = names._replace(fgl="loss_fgl", ddf="loss_ddf")
         return names
+
+    def only(self, kept: Container[str]) -> "LossNames":
+        """Leaves out every other key."""
+        return LossNames(*[name if name is not None and name in kept else None for name in self])
 
 
 @dataclass
@@ -86,19 +98,27 @@ class ScoredStack:
 
     Attributes:
         layers: In the order of the first dimension of all the tensors.
+        logits: [L, B, Q, C].
+        coords: [L, B, Q, 4].
         loss: The unweighted losses and logging values.
-        query_of_target: [L, B, G, T].
+        query_of_target: Each layer's own pairs, [L, B, G, T].
+        pairs: Those of the box losses: the same, or under union matching the union.
         status: The solver's, [L, B, G]; None where the pairs were given, like the next.
         cost: [L, B, G, Q / G, T].
         mask_terms: The unweighted cross-entropy and Dice losses [L, 2], if there is a point loss.
+        localisation: FGL and DDF as [2, L'], for the layers that have edges.
     """
 
     layers: list[Layer]
+    logits: Tensor
+    coords: Tensor
     loss: SetLoss
     query_of_target: Tensor
+    pairs: Pairs
     status: Tensor | None = None
     cost: Tensor | None = None
     mask_terms: Tensor | None = None
+    localisation: Tensor | None = None
 
     def index_pairs(self, place: int, counts: Sequence[int]) -> Indices:
         """Returns the pairs of the layer at `place` as a matcher would, given each image's number of targets."""
@@ -108,26 +128,40 @@ class ScoredStack:
 
     def named(self, names: LossNames, weights: Mapping[str, float] | None = None) -> Losses:
         """Returns each layer's values by name and suffix. `weights` multiply the losses, by name without suffix."""
-        term_names = [names.class_loss, names.l1, names.giou]
-        terms = self.loss.terms
+        losses = _named_rows(self.loss.terms, (names.class_loss, names.l1, names.giou), self.layers, weights)
         if self.mask_terms is not None:
-            term_names += [names.mask, names.dice]
-            terms = torch.cat([terms, self.mask_terms.T])
-        if weights is not None:
-            factors = tuple([float(weights[name]) if name else 0.0 for name in term_names])
-            terms = terms * constant(factors, terms.device)[:, None]
-        values = separate_scalars(terms.T)
-        cardinality_errors = self.loss.cardinality_error.unbind()
-        losses = {}
-        for place, layer in enumerate(self.layers):
-            for row, name in enumerate(term_names):
-                if name:
-                    losses[name + layer.suffix] = values[len(term_names) * place + row]
-            if names.class_error and not layer.suffix:
-                losses[names.class_error] = self.loss.class_error[place]
-            if names.cardinality_error:
-                losses[names.cardinality_error + layer.suffix] = cardinality_errors[place]
+            losses.update(_named_rows(self.mask_terms.T, (names.mask, names.dice), self.layers, weights))
+        if self.localisation is not None:
+            with_edges = [layer for layer in self.layers if layer.edges]
+            losses.update(_named_rows(self.localisation, (names.fgl, names.ddf), with_edges, weights))
+            for layer in with_edges:
+                if names.ddf and layer.edges and layer.edges.teacher is None:
+                    del losses[names.ddf + layer.suffix]
+        if names.class_error and not self.layers[0].suffix:
+            losses[names.class_error] = self.loss.class_error[0]
+        if names.cardinality_error:
+            losses.update(self.by_layer(names.cardinality_error, self.loss.cardinality_error))
         return losses
+
+    def by_layer(self, name: str, values: Tensor) -> Losses:
+        """Names each of L logging values by its layer's suffix."""
+        return {name + layer.suffix: value for layer, value in zip(self.layers, values.unbind(), strict=True)}
+
+
+def _named_rows(
+    terms: Tensor, names: Sequence[str | None], layers: Sequence[Layer], weights: Mapping[str, float] | None
+) -> Losses:
+    """Splits terms [names, layers] into scalars."""
+    if weights is not None:
+        factors = tuple([float(weights[name]) if name else 0.0 for name in names])
+        terms = terms * constant(factors, terms.device)[:, None]
+    keys = [name and name + layer.suffix for layer in layers for name in names]
+    return {key: value for key, value in zip(keys, separate_scalars(terms.T), strict=True) if key}
+
+
+def named_losses(stacks: Sequence[ScoredStack], names: LossNames, weights: Mapping[str, float] | None = None) -> Losses:
+    """Returns the values of all the stacks, as `ScoredStack.named` does for one."""
+    return {key: value for stack in stacks for key, value in stack.named(names, weights).items()}
 
 
 @dataclass
@@ -140,6 +174,10 @@ class LossCore:
         class_weight: [C], for the softmax losses.
         key: "boxes", "lines", or "masks" for neither.
         point_loss: The mask losses, if every layer has them.
+        iou_eps: As in `ops.set_loss`.
+        localisation: The settings of D-FINE's losses, which the layers with edges then get.
+        union_matching: As in D-FINE, every matched layer's box losses take the union of all their pairs.
+        averages_over_ranks: Whether the size of that union is averaged over ranks.
     """
 
     matcher: HungarianMatcher
@@ -147,13 +185,22 @@ class LossCore:
     class_weight: Tensor | None = None
     key: str = "boxes"
     point_loss: PointLoss | None = None
+    iou_eps: float = 0.0
+    localisation: Localisation | None = None
+    union_matching: bool = False
+    averages_over_ranks: bool = True
 
     def score(self, layers: Sequence[Layer], targets: Targets, num_boxes: Tensor | float) -> list[ScoredStack]:
         """Scores the layers against the targets. `num_boxes` is what a matched layer's sums are divided by."""
-        return [self.score_stack(stack, targets, num_boxes) for stack in stacks_of(layers)]
+        stacks = [self.score_stack(stack, targets, num_boxes) for stack in stacks_of(layers)]
+        if self.union_matching:
+            self._score_boxes_on_union([stack for stack in stacks if stack.cost is not None], targets)
+        if self.localisation is not None:
+            _score_edges(self.localisation, stacks)
+        return stacks
 
     def score_stack(self, layers: list[Layer], targets: Targets, num_boxes: Tensor | float) -> ScoredStack:
-        """Scores layers that all stack with each other."""
+        """Gives the class and box losses of layers that all stack with each other."""
         first = layers[0]
         logits = torch.stack([layer.logits for layer in layers])
         coords = torch.stack([layer.coords for layer in layers])
@@ -180,15 +227,17 @@ class LossCore:
             gamma=self.class_loss.gamma,
             class_weight=self.class_weight,
             giou=self.key == "boxes",
+            iou_eps=self.iou_eps,
             num_boxes=num_boxes,
             status=status,
         )
         if masks is not None and self.point_loss is not None:
-            pairs = query_of_target
+            real_pairs = query_of_target
             if first.given_pairs is not None:
-                pairs = pairs.masked_fill(targets.padding()[:, None], -1)
-            mask_terms = masks.summed_losses(pairs) / num_boxes
-        return ScoredStack(layers, loss, query_of_target, status, cost, mask_terms)
+                real_pairs = real_pairs.masked_fill(targets.padding()[:, None], -1)
+            mask_terms = masks.summed_losses(real_pairs) / num_boxes
+        pairs = Pairs(targets, query_of_target, num_boxes)
+        return ScoredStack(layers, logits, coords, loss, query_of_target, pairs, status, cost, mask_terms)
 
     def _mask_stack(self, layers: list[Layer], targets: Targets) -> MaskStack | None:
         given_pairs = layers[0].given_pairs
@@ -198,6 +247,45 @@ class LossCore:
         masks = [required_masks(layer.masks, layer.logits) for layer in layers]
         groups = self.matcher.groups if given_pairs is None else given_pairs.shape[1]
         return MaskStack(masks, targets, groups, self.matcher if has_cost else None, self.point_loss)
+
+    def _score_boxes_on_union(self, stacks: Sequence[ScoredStack], targets: Targets) -> None:
+        queries = stacks[0].coords.shape[2]
+        if self.matcher.groups != 1 or any([stack.coords.shape[2] != queries for stack in stacks]):
+            raise ValueError("union matching needs one group of queries, of the same size in every matched layer")
+        own_pairs = torch.cat([stack.query_of_target[:, :, 0] for stack in stacks])
+        one_class = dataclasses.replace(targets, labels=torch.zeros_like(targets.labels))
+        repeated, union = union_of_layers(own_pairs, one_class, queries)
+        counts = (union >= 0).sum(1)
+        num_boxes = mean_num_boxes(counts) if self.averages_over_ranks else local_num_boxes(counts)
+        for stack in stacks:
+            stack.pairs = Pairs(repeated, union[None, :, None].expand(len(stack.layers), -1, -1, -1), num_boxes)
+            # One column of logits is the least that the op takes. Its class loss is not used.
+            boxes_only = ops.set_loss(
+                stack.logits.detach()[..., :1],
+                stack.coords,
+                repeated,
+                stack.pairs.query_of_target,
+                class_loss="focal",
+                iou_eps=self.iou_eps,
+                num_boxes=num_boxes,
+            )
+            stack.loss.terms = torch.cat([stack.loss.terms[:1], boxes_only.terms[1:]])
+
+
+def _score_edges(localisation: Localisation, stacks: Sequence[ScoredStack]) -> None:
+    """The ordinary queries' stack comes before the denoising queries'."""
+    matched_share = None
+    for stack in stacks:
+        places = [place for place, layer in enumerate(stack.layers) if layer.edges]
+        if not places:
+            continue
+        edges = [layer.edges for layer in stack.layers if layer.edges]
+        boxes = torch.stack([stack.layers[place].coords.detach() for place in places])
+        query_of_target = torch.stack([stack.pairs.query_of_target[place] for place in places])
+        pairs = stack.pairs._replace(query_of_target=query_of_target)
+        stack.localisation, share = localisation.losses(edges, boxes, pairs, matched_share)
+        if stack.cost is not None and not localisation.recounts_denoising:
+            matched_share = share
 
 
 def stacks_of(layers: Sequence[Layer]) -> list[list[Layer]]:
@@ -230,3 +318,8 @@ def mean_num_boxes(counts: Tensor, groups: int = 1) -> Tensor:
         dist.all_reduce(total)
         total = total / dist.get_world_size()
     return total.clamp(min=1)
+
+
+def local_num_boxes(counts: Tensor) -> Tensor:
+    """Returns this rank's number of targets, and at least 1."""
+    return counts.sum(dtype=torch.float32).clamp(min=1)

@@ -15,10 +15,11 @@ from fastdetr.losses.core import (
     LossNames,
     given_index_pairs,
     mean_num_boxes,
+    named_losses,
 )
 from fastdetr.losses.loss_methods import LossMethods
 from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_key
-from fastdetr.losses.outputs import check_all_known, find_layers
+from fastdetr.losses.outputs import check_all_known, find_layers, localisation_of
 from fastdetr.losses.point_masks import PointLoss
 from fastdetr.nn.stock import has_hooks
 from fastdetr.reference.class_loss import ClassLoss
@@ -27,9 +28,9 @@ from fastdetr.runtime.constants import constant
 from fastdetr.structures.results import Indices
 from fastdetr.structures.targets import AnyTargets, TargetDicts, Targets, counts_of, packed
 
-_BUILT_IN_LOSSES = ("labels", "boxes", "lines", "cardinality", "masks", *NAMED_CLASS_LOSSES)
+_BUILT_IN_LOSSES = ("labels", "boxes", "lines", "cardinality", "masks", "local", *NAMED_CLASS_LOSSES)
 _METHODS = {name: method for name, method in vars(LossMethods).items() if callable(method)}
-_KEY = re.compile(r"(?P<name>.*?)(?P<source>_aux|_enc|_interm|_dn)?(?P<layer>_\d+)?")
+_KEY = re.compile(r"(?P<name>.*?)(?P<source>_aux|_enc|_interm|_pre|_dn)?(?P<layer>_\d+|_pre)?")
 _Keys = tuple[str, ...]
 _Weights = tuple[tuple[str, float], ...]
 
@@ -46,12 +47,13 @@ class SetCriterion(LossMethods):
         weight_dict: Each loss's weight in `total`.
         eos_coef: The weight of the no-object class in the softmax losses.
         losses: Any of "labels", "boxes", "lines", "cardinality" and "masks". In place of "labels", RT-DETR's "vfl",
-            "mal" or "focal" chooses that class loss, and RT-DETR's keys.
+            "mal" or "focal" chooses that class loss, and RT-DETR's keys. "local" adds D-FINE's two localisation losses.
         class_loss: As in `ops.set_loss`; by default "cross_entropy".
         alpha: The class loss's weight; by default its paper's.
         gamma: The class loss's exponent; by default its paper's.
         point_loss: Makes "masks" Mask2Former's point-sampled losses, on every layer. Without it they are the
             original DETR's, on the last layer.
+        union_matching: As in D-FINE, the box and localisation losses take the union of all layers' pairs.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class SetCriterion(LossMethods):
         alpha: float | None = None,
         gamma: float | None = None,
         point_loss: PointLoss | None = None,
+        union_matching: bool = False,
     ) -> None:
         super().__init__()
         self.num_classes = num_classes
@@ -76,6 +79,7 @@ class SetCriterion(LossMethods):
         self.point_loss = point_loss
         if point_loss is not None and "masks" not in losses:
             raise ValueError(f"point_loss needs 'masks' among the losses, got {list(losses)}")
+        self.union_matching = union_matching
         named = {NAMED_CLASS_LOSSES[name] for name in losses if name in NAMED_CLASS_LOSSES}
         if len(named | {class_loss} - {None}) > 1:
             raise ValueError(f"losses {list(losses)} and class_loss {class_loss!r} name more than one class loss")
@@ -111,8 +115,13 @@ class SetCriterion(LossMethods):
         layers = find_layers(outputs, padded, aux_prefix="aux_" if has_rt_detr_keys else "")
 
         if self._is_unmodified():
-            check_all_known([source for _, source in layers])
+            check_all_known([source for _, source in layers], scores_edges="local" in self.losses)
             losses = self._all_layers(layers, targets, padded, num_boxes)
+        elif self.union_matching or "local" in self.losses:
+            raise ValueError(
+                'union matching and the "local" losses need an unhooked HungarianMatcher and the built-in loss '
+                "methods; override the matcher's `cost` instead, and add your own terms to the returned dict"
+            )
         else:
             if on_host(logits):
                 self.check()
@@ -155,12 +164,18 @@ class SetCriterion(LossMethods):
         assert isinstance(self.matcher, HungarianMatcher)
         _, last = layers[0]
         point_loss = self.point_loss if "masks" in self.losses else None
-        class_weight = self.class_weight(padded.counts.device)
-        core = LossCore(self.matcher, self.kind, class_weight, coords_key(last), point_loss=point_loss)
+        core = LossCore(
+            matcher=self.matcher,
+            class_loss=self.kind,
+            class_weight=self.class_weight(padded.counts.device),
+            key=coords_key(last),
+            point_loss=point_loss,
+            iou_eps=self.matcher.iou_eps,
+            localisation=localisation_of(last),
+            union_matching=self.union_matching,
+        )
         stacks = core.score([layer for layer, _ in layers], padded, num_boxes)
-        losses: Losses = {}
-        for stack in stacks:
-            losses.update(stack.named(LossNames.of(self.losses)))
+        losses = named_losses(stacks, LossNames.of(self.losses))
         if "masks" in self.losses and point_loss is None:
             indices = stacks[0].index_pairs(0, counts_of(targets))
             losses.update(self.loss_masks(last, targets, indices, num_boxes))  # type: ignore[arg-type]
@@ -203,7 +218,7 @@ class SetCriterion(LossMethods):
 
 
 def _split(key: str) -> tuple[str, str]:
-    """Returns a loss's name without its suffix, and "_aux", "_enc", "_interm", "_dn" or ""."""
+    """Returns a loss's name without its suffix, and "_aux", "_enc", "_interm", "_pre", "_dn" or ""."""
     parts = _KEY.fullmatch(key)
     assert parts is not None
     return parts["name"], parts["source"] or ""
@@ -227,8 +242,9 @@ def _absent_layer_keys(keys: _Keys, weights: _Weights, all_have_masks: bool) -> 
 def _weighted_keys(keys: _Keys, weights: _Weights) -> tuple[_Keys, tuple[float, ...]]:
     """The keys that count in the total, and their weights."""
     given = dict(weights)
+    names = {*keys, *[name for name, source in map(_split, keys) if source]}
     for key, weight in weights:
-        if weight and key not in keys and not _is_unscored_mask_layer(key, keys):
+        if weight and key not in names and not _is_unscored_mask_layer(key, keys):
             raise ValueError(f"weight_dict has {key!r}, but there is no such loss; the losses are {', '.join(keys)}")
     result = {}
     for key in keys:

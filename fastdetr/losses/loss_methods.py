@@ -30,6 +30,7 @@ class _Pairs(NamedTuple):
 class LossMethods(nn.Module):
     """Each `loss_` method takes one layer's outputs, the targets, the matcher's pairs and the number to divide by."""
 
+    matcher: Any
     kind: ClassLoss
     empty_weight: Tensor
     point_loss: PointLoss | None = None
@@ -55,7 +56,7 @@ class LossMethods(nn.Module):
         labels[pairs.images, pairs.queries] = pairs.labels
         quality: Tensor | float = 1.0
         if self.kind.name in IOU_LOSSES:
-            _, iou, _ = reference.box_losses(pairs.predicted.detach(), pairs.truth, giou=True)
+            _, iou, _ = reference.box_losses(pairs.predicted.detach(), pairs.truth, True, self._iou_eps())
             quality = logits.new_zeros(labels.shape).index_put((pairs.images, pairs.queries), iou)
         class_weight = self.class_weight(logits.device)
         total = reference.row_losses(logits, labels, quality, class_weight, self.kind).sum()
@@ -68,7 +69,7 @@ class LossMethods(nn.Module):
     def loss_boxes(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Tensor) -> Losses:
         """Returns `loss_bbox` and `loss_giou`."""
         pairs = self._pairs(outputs, targets, indices)
-        l1, _, giou_loss = reference.box_losses(pairs.predicted, pairs.truth, giou=True)
+        l1, _, giou_loss = reference.box_losses(pairs.predicted, pairs.truth, True, self._iou_eps())
         return {"loss_bbox": l1.sum() / num_boxes, "loss_giou": giou_loss.sum() / num_boxes}
 
     def loss_lines(self, outputs: Outputs, targets: TargetDicts, indices: Indices, num_boxes: Tensor) -> Losses:
@@ -101,6 +102,9 @@ class LossMethods(nn.Module):
     def class_weight(self, device: torch.device) -> Tensor | None:
         """The weights [C] of a softmax loss's classes, or None for a sigmoid loss."""
         return self.empty_weight.to(device, torch.float32, non_blocking=True) if self.kind.is_softmax else None
+
+    def _iou_eps(self) -> float:
+        return getattr(self.matcher, "iou_eps", 0.0)
 
     def _get_src_permutation_idx(self, indices: Indices) -> tuple[Tensor, Tensor]:
         return _with_images([queries for queries, _ in indices])

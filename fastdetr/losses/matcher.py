@@ -60,6 +60,7 @@ class HungarianMatcher(nn.Module):
         num_points: The number of those points.
         mask_sampling: How the target masks are read there: "bilinear" or "nearest".
         share_points: Whether the whole batch has one set of points, and not each image its own.
+        iou_eps: Is added to the areas that the GIoU divides by, here and in the criterion. DINO has 1e-6.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class HungarianMatcher(nn.Module):
         num_points: int = 12544,
         mask_sampling: str = "bilinear",
         share_points: bool = False,
+        iou_eps: float = 0,
     ) -> None:
         super().__init__()
         if cost_class == cost_bbox == cost_giou == cost_mask == cost_dice == 0:
@@ -95,6 +97,7 @@ class HungarianMatcher(nn.Module):
         self.algorithm = algorithm
         self.alpha = alpha
         self.gamma = gamma
+        self.iou_eps = iou_eps
         self.cost_mask = cost_mask
         self.cost_dice = cost_dice
         self.num_points = num_points
@@ -118,6 +121,7 @@ class HungarianMatcher(nn.Module):
             cost_giou=self.cost_giou if key == "boxes" else 0,
             alpha=self.alpha,
             gamma=self.gamma,
+            iou_eps=self.iou_eps,
         )
 
     def draw_points(self, images: int, device: torch.device) -> Tensor:

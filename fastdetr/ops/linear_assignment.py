@@ -17,7 +17,8 @@ from fastdetr.runtime.installation import cpu_instruction_set, why_no_extension,
 from fastdetr.structures.results import Assignment
 
 ALGORITHMS = ("hungarian", "auction")
-MAX_SIDE = 16384
+MAX_SIDE = 2**20  # two-stage models match every pixel of their feature maps
+MAX_ENTRIES = 16384**2
 _SOLVER_BATCH_DIMS = 3
 
 
@@ -35,13 +36,19 @@ def linear_assignment(cost: Tensor, num_targets: Tensor | None = None, *, algori
     check_choice("algorithm", algorithm, ALGORITHMS)
     if cost.dim() < 2 or not cost.is_floating_point():
         raise ValueError(f"cost must be a floating-point [..., Q, T], got {cost.dtype} {tuple(cost.shape)}")
-    if cost.shape[-1] > MAX_SIDE or cost.shape[-2] > MAX_SIDE:
-        raise ValueError(f"a problem may be at most {MAX_SIDE} x {MAX_SIDE}, got {tuple(cost.shape[-2:])}")
+    if not is_within_limits(*cost.shape[-2:]):
+        limits = f"at most {MAX_ENTRIES} costs (16384 x 16384), and no side longer than {MAX_SIDE}"
+        raise ValueError(f"a problem may have {limits}; got {tuple(cost.shape[-2:])}")
     if num_targets is not None:
         num_targets = _counts_for(cost, torch.as_tensor(num_targets))
     if cost.dtype != torch.float64:
         cost = cost.float()
     return Assignment(*OP(Inputs(cost.detach(), num_targets, auction=algorithm == "auction")))
+
+
+def is_within_limits(queries: int, targets: int) -> bool:
+    """Whether the solver takes a problem of this size."""
+    return queries * targets <= MAX_ENTRIES and queries <= MAX_SIDE and targets <= MAX_SIDE
 
 
 def _counts_for(cost: Tensor, num_targets: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ def match_cost(
     cost_giou: float = 2,
     alpha: float = 0.25,
     gamma: float = 2,
+    iou_eps: float = 0,
 ) -> Tensor:
     """Computes the cost of giving each of an image's targets to each of its queries.
 
@@ -50,6 +51,7 @@ def match_cost(
         cost_giou: The weight of minus the GIoU.
         alpha: The focal cost's weight of the positive.
         gamma: The focal cost's exponent.
+        iou_eps: Is added to the areas that the IoU and GIoU divide by. DINO has 1e-6.
 
     Returns:
         fp32 [..., B, Q, T] without a gradient, stored target-major, and zero past each image's count.
@@ -71,6 +73,7 @@ def match_cost(
         cost_giou=float(cost_giou),
         alpha=float(alpha),
         gamma=float(gamma),
+        iou_eps=float(iou_eps),
     )
     cost = OP(inputs)
     return cost.view(*logits.shape[:-2], *cost.shape[2:]).transpose(-1, -2)
@@ -103,6 +106,7 @@ def _sample(
         cost_giou=cost_giou,
         alpha=0.25,
         gamma=2.0,
+        iou_eps=1e-3 if focal else 0.0,
     )
 
 

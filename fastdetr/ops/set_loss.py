@@ -32,6 +32,7 @@ def set_loss(
     alpha: float | None = None,
     gamma: float | None = None,
     giou: bool = True,
+    iou_eps: float = 0,
     num_boxes: Tensor | float | None = None,
     status: Tensor | None = None,
     pair_weights: Tensor | None = None,
@@ -49,12 +50,14 @@ def set_loss(
         targets: Of B images, with capacity T.
         query_of_target: [..., B, T], with -1 for an unmatched target. For G equal groups of queries it is
             [..., B, G, T], and counts from zero within each group. It must not name a query twice.
-        class_loss: "cross_entropy", "softmax_focal", "focal", "varifocal", "iou_bce" or "mal".
+        class_loss: "cross_entropy", "softmax_focal", "focal", "varifocal", "iou_bce" or "mal". With
+            "varifocal_undetached", the negatives' weight has a gradient too, as in ultralytics.
         eos_coef: The weight of the no-object class in the two softmax losses.
         class_weight: [C], the weight of every class in the two softmax losses, in place of `eos_coef`.
         alpha: The class loss's weight; by default its paper's.
         gamma: The class loss's exponent; by default its paper's.
         giou: False leaves out the GIoU loss, so that the coords may be line segments.
+        iou_eps: Is added to the areas that the IoU and GIoU divide by. DINO has 1e-6.
         num_boxes: What the sums are divided by; by default G times the number of targets, and at least 1.
         status: The solver's, in the shape of `query_of_target` without T.
         pair_weights: Multiplies each pair's L1 and GIoU losses. It broadcasts to `query_of_target`.
@@ -87,6 +90,7 @@ def set_loss(
         alpha=kind.alpha,
         gamma=kind.gamma,
         giou=giou,
+        iou_eps=float(iou_eps),
     )
     terms, metrics = OP(inputs)
     if on_host(terms) and terms.isnan().any():
@@ -223,6 +227,7 @@ def _sample(
         alpha=kind.alpha,
         gamma=kind.gamma,
         giou=giou,
+        iou_eps=1e-3 if weighted else 0.0,
     )
 
 

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SOFTMAX_LOSSES = ("cross_entropy", "softmax_focal")  # their last class is no-object
-IOU_LOSSES = ("varifocal", "iou_bce", "mal")  # sigmoid losses whose target depends on the pair's IoU
+# Sigmoid losses whose target depends on the pair's IoU.
+IOU_LOSSES = ("varifocal", "varifocal_undetached", "iou_bce", "mal")
 CLASS_LOSSES = (*SOFTMAX_LOSSES, "focal", *IOU_LOSSES)
-_DEFAULT_ALPHA = {"varifocal": 0.75, "mal": 1.0}
+_DEFAULT_ALPHA = {"varifocal": 0.75, "varifocal_undetached": 0.75, "mal": 1.0}
 _DEFAULT_GAMMA = {"mal": 1.5}
 _TINY = 1e-37  # keeps the slope of a power finite at zero
 
@@ -71,6 +72,9 @@ def sigmoid_loss(logits: Tensor, is_label: Tensor, quality: Tensor | float, kind
     if kind.name == "varifocal":
         target = quality
         weight = torch.where(is_label, quality, kind.alpha * p.detach() ** kind.gamma)
+    elif kind.name == "varifocal_undetached":
+        target = quality
+        weight = torch.where(is_label, quality, kind.alpha * p.clamp(min=_TINY) ** kind.gamma)
     elif kind.name == "mal":
         target = torch.where(is_label, quality**kind.gamma, 0)
         weight = torch.where(is_label, 1, kind.alpha * p.detach() ** kind.gamma)

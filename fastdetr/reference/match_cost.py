@@ -21,6 +21,7 @@ class Inputs(NamedTuple):
     cost_giou: float
     alpha: float
     gamma: float
+    iou_eps: float
 
 
 def match_cost(inputs: Inputs) -> Tensor:
@@ -48,7 +49,7 @@ def pair_cost(inputs: Inputs, label_scores: Tensor, predicted: Tensor, truth: Te
     cost = inputs.cost_class * class_cost + inputs.cost_l1 * l1
     if inputs.cost_giou == 0:  # the coords may be line segments
         return cost
-    _, giou = iou_and_giou(Corners.from_centres(predicted), Corners.from_centres(truth))
+    _, giou = iou_and_giou(Corners.from_centres(predicted), Corners.from_centres(truth), inputs.iou_eps)
     return cost - inputs.cost_giou * giou
 
 

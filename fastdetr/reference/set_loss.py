@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     alpha: float
     gamma: float
     giou: bool
+    iou_eps: float
 
     @property
     def kind(self) -> ClassLoss:
@@ -127,15 +128,16 @@ def matched_pairs(inputs: Inputs) -> Pairs:
     labels = inputs.labels.clamp(0, inputs.kind.object_classes(inputs.logits) - 1).repeat(1, groups)
     truth = inputs.target_coords.where(is_real[..., None], 0).repeat(1, groups, 1)
     predicted = at_least_fp32(_matched_rows(inputs.coords, query))
-    return Pairs(matched.flatten(2), query, labels.expand(layers, -1, -1), *box_losses(predicted, truth, inputs.giou))
+    l1, iou, giou_loss = box_losses(predicted, truth, inputs.giou, inputs.iou_eps)
+    return Pairs(matched.flatten(2), query, labels.expand(layers, -1, -1), l1, iou, giou_loss)
 
 
-def box_losses(predicted: Tensor, truth: Tensor, giou: bool) -> tuple[Tensor, Tensor, Tensor]:
+def box_losses(predicted: Tensor, truth: Tensor, giou: bool, iou_eps: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the L1 distance, the IoU and 1 - GIoU of paired coords [..., 4]. Without `giou` the last two are zero."""
     l1 = (predicted - truth).abs().sum(-1)
     if not giou:
         return l1, torch.zeros_like(l1), torch.zeros_like(l1)
-    iou, generalised_iou = iou_and_giou(Corners.from_centres(predicted), Corners.from_centres(truth))
+    iou, generalised_iou = iou_and_giou(Corners.from_centres(predicted), Corners.from_centres(truth), iou_eps)
     return l1, iou, 1 - generalised_iou
 
 

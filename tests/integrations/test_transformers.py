@@ -1,6 +1,6 @@
 import copy
 import pickle
-import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import transformers
 from helpers import DEVICE, random_targets
 
 import fastdetr
+from fastdetr.losses.core import LossCore
 
 SIZES = dict(
     d_model=32,
@@ -110,13 +111,12 @@ def step(model, given):
     return outputs, {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
-def assert_agree(model, given, monkeypatch, fused=True):
+def assert_agree(model, given, fused=True):
     patched = fastdetr.patch(copy.deepcopy(model))
     expected, expected_grads = step(model, given)
-    for module in list(sys.modules.values()) if fused else ():
-        if "linear_sum_assignment" in getattr(module, "__dict__", ()) and module.__name__.startswith("transformers"):
-            monkeypatch.setattr(module, "linear_sum_assignment", None)
-    actual, grads = step(patched, given)
+    with mock.patch.object(LossCore, "score", autospec=True, side_effect=LossCore.score) as score:
+        actual, grads = step(patched, given)
+    assert score.called or not fused
     torch.testing.assert_close(actual.loss, expected.loss, rtol=1e-4, atol=0)
     terms = actual.get("loss_dict"), expected.get("loss_dict")
     torch.testing.assert_close(*terms, rtol=1e-4, atol=1e-6)
@@ -129,7 +129,7 @@ def assert_agree(model, given, monkeypatch, fused=True):
 
 @pytest.mark.parametrize("auxiliary_loss", [False, True])
 @pytest.mark.parametrize("case", MODELS)
-def test_losses_and_gradients_stay_and_scipy_goes(case, auxiliary_loss, monkeypatch):
+def test_losses_and_gradients_stay(case, auxiliary_loss):
     if case == "yolos" and auxiliary_loss:
         with pytest.raises(TypeError):  # it fails unpatched too
             step(build(case, auxiliary_loss=True), inputs(case))
@@ -140,22 +140,22 @@ def test_losses_and_gradients_stay_and_scipy_goes(case, auxiliary_loss, monkeypa
         backbone = model.model.backbone.double()
         backbone.register_forward_pre_hook(lambda _, given: (given[0].double(), *given[1:]))
         backbone.register_forward_hook(lambda _, __, levels: [(grid.float(), mask) for grid, mask in levels])
-    report = "\n".join(assert_agree(model, given, monkeypatch).patch_report)
+    report = "\n".join(assert_agree(model, given).patch_report)
     assert "fused loss" in report and ("folded and channels-last" in report) == (case not in ("yolos", "lw"))
 
 
-def test_segmentation_keeps_its_own_mask_loss(monkeypatch):
+def test_segmentation_keeps_its_own_mask_loss():
     model = transformers.DetrForSegmentation(
         transformers.DetrConfig(**SIZES | dict(d_model=128, backbone_config=resnet(1, 2, 3, 4), init_std=0.1))
     )
     given = inputs()
     for label in given["labels"]:
         label["masks"] = (torch.rand(len(label["boxes"]), 128, 128, device=DEVICE) > 0.5).float()
-    assert_agree(model.to(DEVICE), given, monkeypatch)
+    assert_agree(model.to(DEVICE), given)
 
 
 @pytest.mark.parametrize("name", ["MaskFormer", "Mask2Former"])
-def test_mask_formers(name, monkeypatch):
+def test_mask_formers(name):
     if name == "MaskFormer":
         decoder = transformers.DetrConfig(**{k: v for k, v in SIZES.items() if k != "num_labels"}, init_std=0.2)
         config = transformers.MaskFormerConfig(
@@ -184,7 +184,7 @@ def test_mask_formers(name, monkeypatch):
         class_labels=[torch.randint(2, (n,), device=DEVICE) for n in (3, 0)],
     )
     expected = "over our solver" if name == "MaskFormer" else "fused class and mask losses"
-    assert expected in "\n".join(assert_agree(model, given, monkeypatch, fused=False).patch_report)
+    assert expected in "\n".join(assert_agree(model, given, fused=False).patch_report)
 
 
 def test_attention_with_dropout_keeps_the_padding_mask():

@@ -82,7 +82,8 @@ def test_an_empty_side(shape, expected):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (dict(cost=torch.zeros(1).expand(16385, 2)), "at most 16384"),
+        (dict(cost=torch.zeros(1).expand(16385, 16384)), "16384 x 16384"),
+        (dict(cost=torch.zeros(1).expand(2**20 + 1, 2)), "no side longer"),
         (dict(cost=torch.zeros(3)), r"\[..., Q, T\]"),
         (dict(cost=torch.zeros(2, 2, dtype=torch.long)), "floating-point"),
         (dict(num_targets=torch.tensor([1, 5])), "within 0..4, got 5"),

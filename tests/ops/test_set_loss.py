@@ -13,7 +13,7 @@ from fastdetr.reference.set_loss import Inputs
 
 pytestmark = pytest.mark.usefixtures("unwritten_is_nan")
 every_backend = pytest.mark.parametrize("backend", ["fused", "reference", "auto"])
-KINDS = ["cross_entropy", "softmax_focal", "focal", "varifocal", "iou_bce", "mal"]
+KINDS = ["cross_entropy", "softmax_focal", "focal", "varifocal", "varifocal_undetached", "iou_bce", "mal"]
 
 
 def problem(counts, group_size, classes, groups=1, layers=2):
@@ -61,6 +61,9 @@ def oracle(logits, boxes, targets, chosen, kind):
             )
             / num_boxes
         )
+    elif kind == "varifocal_undetached":
+        weight = 0.75 * p**2 * (1 - one_hot) + iou
+        loss = (F.binary_cross_entropy_with_logits(logits, iou, reduction="none") * weight).sum() / num_boxes
     elif kind == "mal":
         weight = p.detach() ** 1.5 * (1 - one_hot) + one_hot
         loss = F.binary_cross_entropy_with_logits(logits, iou**1.5, weight, reduction="sum") / num_boxes
@@ -131,6 +134,23 @@ def test_identical_boxes_even_empty_ones_give_finite_equal_results(box):
     assert_all_close(fused, reference)
 
 
+@every_backend
+def test_iou_eps_and_negative_sizes(backend):
+    logits, boxes, targets, chosen = problem([6], 6, 3, layers=1)
+    boxes[..., :2, 2] *= -1
+
+    def expected(boxes):
+        paired = boxes[0, 0, chosen[0, 0, 0, :6]]
+        paired = torch.cat([paired[:, :2], paired[:, 2:].clamp(min=0)], 1)
+        corners = [box_convert(box, "cxcywh", "xyxy") for box in (paired, targets.coords[0, :6])]
+        return generalized_box_iou_loss(*corners, "mean", eps=0.01)[None]
+
+    chosen[0, 0, 0, :6] = torch.arange(6)
+    with fastdetr.backend(backend):
+        actual = with_gradients(lambda x: ops.set_loss(logits, x, targets, chosen, iou_eps=0.01).loss_giou, [boxes])
+    assert_all_close(actual, with_gradients(expected, [boxes]), atol=1e-5, rtol=1e-4)
+
+
 def test_repeated_runs_give_the_same_bits():
     inputs = problem([7, 2], 70, 20)
     assert_all_close(next(both(*inputs)), next(both(*inputs)), atol=0, rtol=0)
@@ -167,7 +187,7 @@ def test_the_kernel_gives_nan_for_invalid_targets_and_prints_why(capfd, field, i
     getattr(targets, field)[index] = value
     weight = torch.ones(3, device=DEVICE)
     inputs = Inputs(
-        logits, boxes, *targets.tensors(), chosen, None, weight[0], weight, None, None, "cross_entropy", 0, 0, True
+        logits, boxes, *targets.tensors(), chosen, None, weight[0], weight, None, None, "cross_entropy", 0, 0, True, 0
     )
     assert OP.reference(inputs)[0].isnan().all()
     terms, _ = OP.kernel(inputs)

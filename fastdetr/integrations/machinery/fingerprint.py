@@ -5,6 +5,7 @@ NumPy and the like are not followed; they count by name.
 """
 
 import ast
+import collections
 import functools
 import hashlib
 import inspect
@@ -27,6 +28,7 @@ _LIBRARIES = (
 )
 _LIBRARY_PREFIXES = tuple(f"{name}." for name in _LIBRARIES)
 _IGNORED_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind", "ctx")
+_NAMED_TUPLE_METHODS = set(vars(collections.namedtuple("Empty", ())))
 _MISSING = object()
 # A namespace, a name in it, and what that name meant when the fingerprint was taken.
 Binding = tuple[Mapping[str, Any], str, object]
@@ -119,13 +121,14 @@ class Fingerprint:
         nodes = [node for statement in _body(tree) for node in ast.walk(statement)]
         self_name = code.co_varnames[0] if owner is not None and code.co_argcount else None
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        state = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}  # it sets these itself
         for path in dict.fromkeys(filter(None, map(_dotted_path, nodes))):
             first, *rest = path
             if owner is not None and first in (self_name, "super") and rest:
                 self._add_method(owner, rest[0])
             elif first in cells and first != "__class__":
                 yield from self._follow({first: cells[first].cell_contents}, path)
-            elif first not in code.co_varnames + code.co_cellvars:
+            elif first not in (*code.co_varnames, *code.co_cellvars, *state):
                 yield from self._follow(function.__globals__, path)
         if owner is not None and any(_is_computed_getattr(node, self_name) for node in nodes):
             self._add_class(owner, with_constructor=False)
@@ -158,7 +161,8 @@ class Fingerprint:
                 continue
             for name, value in vars(base).items():
                 function = _function_in(value)
-                if function is not None and (with_constructor or name != "__init__"):
+                is_generated = hasattr(base, "_fields") and name in _NAMED_TUPLE_METHODS
+                if function is not None and not is_generated and (with_constructor or name != "__init__"):
                     self._bindings.append((vars(base), name, value))
                     self._bindings.append((vars(owner), name, vars(owner).get(name, _MISSING)))
                     self.methods.add(name)
