@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from tyro.conf import Positional
 
-from fastdetr.config import DEFAULT_WEIGHTS
+from fastdetr.config import DEFAULT_WEIGHTS, Fields
 
 
 @dataclass(kw_only=True)
@@ -18,9 +18,9 @@ class _Model:
     dilation: bool = False
     """For a DC5 .pth that says so neither in its args nor in its name."""
 
-    def overrides(self) -> dict[str, Any]:
+    def overrides(self) -> Fields:
         """Returns the fields of ModelConfig that were typed."""
-        fields: dict[str, Any] = {}
+        fields: dict[str, int | bool] = {}
         if self.image_size is not None:
             fields["image_size"] = self.image_size
         if self.dilation:

@@ -109,6 +109,7 @@ class TrainConfig(LossConfig):
     dist_url: str = "env://"
 
     def __new__(cls, **settings: object) -> Self:
+        """Notes which settings are named."""
         config = super().__new__(cls)
         # `ema=0` and no `ema` look alike later, but only the first changes a resumed run. A copy names all fields.
         is_copy = len(settings) == len(dataclasses.fields(cls))
