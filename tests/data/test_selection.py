@@ -9,7 +9,7 @@ from PIL import Image
 from toy_data import YOLO_ROW, coco_of, put, put_coco, voc_of
 
 from fastdetr.data import selection
-from fastdetr.data.folder import DataFolder
+from fastdetr.data.folder import DataFolder, Dataset
 from fastdetr.data.layout import Wanted
 from fastdetr.data.own_dataset import OwnDataset
 
@@ -145,6 +145,14 @@ def test_training_on_crowds_alone_is_refused():
     put_coco("data", "train", 4, iscrowd=1)
     with pytest.raises(ValueError, match="are marked as crowds"):
         choose()
+
+
+def test_a_python_datasets_hold_out_is_followed_even_if_its_images_are_alike():
+    dataset = Dataset()
+    dataset.add(OwnDataset([(Image.new("L", (9, 9)), {"labels": [0], "boxes": [[1, 1, 5, 5]]})] * 4, "train", "boxes"))
+    first = selection.for_training(dataset, seed=0)
+    assert (len(first.train), len(first.val)) == (3, 1)
+    assert selection.for_training(dataset, seed=1, resumed=first.record).val.paths() == first.val.paths()
 
 
 def test_a_python_datasets_empty_and_inverted_boxes_are_not_trained_on():

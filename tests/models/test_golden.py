@@ -94,7 +94,8 @@ def test_criterion_on_real_predictions(test_data, backend):
     logits, boxes = golden["logits"].requires_grad_(), golden["boxes"].requires_grad_()
     criterion, padded = detr_criterion(91, 6), fastdetr.Targets.from_list(targets)
     with fastdetr.backend(backend):
-        matched = criterion.matcher.assign(logits, boxes, padded).query_of_target[:, :, 0]
+        cost = criterion.matcher.cost(logits.detach(), boxes.detach(), padded)
+        matched = criterion.matcher.solve(cost, padded).query_of_target[:, :, 0]
         losses = criterion(as_outputs(logits, boxes), targets)
         criterion.total(losses).backward()
     assert torch.equal(matched[:, ~padded.padding()], golden["query_of_target"])
