@@ -79,4 +79,4 @@ def giou_gradient(a: tl.tuple, b: tl.tuple, eps: tl.tensor) -> tl.tuple:
     by_hull = tl.where(hull <= EMPTY_AREA, -1.0, -union * per_hull * per_hull)
     by_cx, by_w = _axis_gradient(x, y, per_union - by_union, by_union, by_hull)
     by_cy, by_h = _axis_gradient(y, x, per_union - by_union, by_union, by_hull)
-    return by_cx, by_cy, tl.where(a[2] < 0, 0.0, by_w), tl.where(a[3] < 0, 0.0, by_h)
+    return by_cx, by_cy, tl.where(a[2] > 0, by_w, 0.0), tl.where(a[3] > 0, by_h, 0.0)

@@ -21,8 +21,8 @@ class Corners(NamedTuple):
     def from_centres(cls, boxes: Tensor) -> Self:
         """From boxes [..., 4] as (cx, cy, w, h). A negative size, which D-FINE can predict, counts as zero."""
         cx, cy, width, height = boxes.unbind(-1)
-        width = width.masked_fill(width < 0, 0)
-        height = height.masked_fill(height < 0, 0)
+        width = width.relu()
+        height = height.relu()
         return cls(
             x1=cx.add(width, alpha=-0.5),
             y1=cy.add(height, alpha=-0.5),
