@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 
 import fastdetr
-from fastdetr.bench.measure import OURS, Case, Workload
-from fastdetr.bench.whole_models import seeded_model
+from fastdetr.bench.seeded import seeded_model
+from fastdetr.bench.workload import OURS, Case, Workload
 from fastdetr.data.augmentation import Augmentation
 from fastdetr.data.folder import DataFolder
 from fastdetr.data.layout import Wanted
@@ -86,7 +86,12 @@ def loader(root, device):
     def ours():
         return in_one_thread(lambda: [samples[0, indices] is None for indices in batches])
 
-    return Case({OURS: lambda: ours, "transformers": transformers}, lambda: None, steps_per_call=2 * len(batches))
+    return Case(
+        {OURS: lambda: ours, "transformers": transformers},
+        lambda: None,
+        steps_per_call=2 * len(batches),
+        is_one_op=False,
+    )
 
 
 def annotations(images, boxes, device):
@@ -102,7 +107,7 @@ def annotations(images, boxes, device):
     head = {"images": [{"id": n, "file_name": f"{n:012}.jpg", "width": 640, "height": 480} for n in range(images)]}
     head["categories"] = [{"id": n, "name": f"class {n}"} for n in range(80)]
     path.write_text(f'{json.dumps(head)[:-1]},"annotations":[{rows}]}}')
-    return Case({OURS: lambda: lambda: DataFolder(path, Wanted()).read(None)}, lambda: None)
+    return Case({OURS: lambda: lambda: DataFolder(path, Wanted()).read(None)}, lambda: None, is_one_op=False)
 
 
 @functools.cache
@@ -118,7 +123,7 @@ def process(arguments, device):
         with tempfile.TemporaryDirectory() as empty:
             subprocess.run([sys.executable, *given], check=True, capture_output=True, cwd=empty)
 
-    return Case({OURS: lambda: run}, lambda: None)
+    return Case({OURS: lambda: run}, lambda: None, is_one_op=False)
 
 
 def command(line, device):
@@ -159,7 +164,7 @@ def predict(count, size, device):
 
 
 def call(function, device):
-    return Case({OURS: lambda: lambda: function(saved_model())}, saved_model)
+    return Case({OURS: lambda: lambda: function(saved_model())}, saved_model, is_one_op=False)
 
 
 def workloads(inputs):

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import fastdetr
-from fastdetr.bench.measure import OURS, Case, Workload, measure
+from fastdetr.bench.measure import measure, warm_up
+from fastdetr.bench.workload import OURS, Case, Workload
 from fastdetr.runtime.devices import pick_device
 
 LAYERS, QUERIES, CLASSES, MASK_SIZE, TARGET_SIZE = 10, 100, 80, 256, 1024
@@ -90,11 +91,11 @@ if __name__ == "__main__":
     count, device = parser.parse_args().count, pick_device()
     for workload in workloads():
         made = workload.case(device)
-        if not count:
-            made.check()
-        for provider in made.providers:
-            if count:
+        if count:
+            for provider in made.providers:
                 print(workload.name, provider, counted(made.providers[provider](), made.inputs[provider]))
-            else:
-                timing = measure(workload, made, provider, device, seconds=3)
-                print(workload.name, provider, f"{timing.median_ms:.1f} ms, peak {timing.peak_mb:.0f} MiB")
+            continue
+        made.check()
+        contenders = [warm_up(made, provider, device) for provider in made.providers]
+        for timing in measure(workload, made, contenders, device, seconds=3):
+            print(workload.name, timing.provider, f"{timing.median_ms:.1f} ms, peak {timing.peak_mb:.0f} MiB")

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from fastdetr.bench.inputs import FAMILIES
-from fastdetr.bench.measure import OURS, Case, Workload
+from fastdetr.bench.workload import OURS, Case, Workload
 from fastdetr.integrations.criteria.transformers_losses import PatchedLossFunction
 
 MODELS = {"detr": "Detr", "deformable": "DeformableDetr", "rt_detr": "RTDetrV2", "d_fine": "DFine"}

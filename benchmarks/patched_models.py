@@ -8,7 +8,7 @@ import torch
 
 import fastdetr
 from fastdetr.bench.inputs import FAMILIES
-from fastdetr.bench.measure import OURS, Case, Workload
+from fastdetr.bench.workload import OURS, Case, Workload
 from fastdetr.runtime.devices import autocast, pick_dtype
 
 
@@ -119,7 +119,8 @@ def case(inputs, row, mode, batch, device):
             error = float((ours - theirs).norm() / theirs.norm())
             assert error < 1e-2, f"the patched model is off by {error:.2%}"
 
-    return Case({OURS: functools.partial(provider, True), "transformers": functools.partial(provider, False)}, check)
+    providers = {OURS: functools.partial(provider, True), "transformers": functools.partial(provider, False)}
+    return Case(providers, check, is_one_op=False)
 
 
 def workloads(inputs):

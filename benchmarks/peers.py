@@ -15,7 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fastdetr
 from fastdetr.bench.layers import DROPOUT
 from fastdetr.bench.matching import padded_cost
-from fastdetr.weights import transformers_format
+from fastdetr.bench.seeded import seeded_model
+from fastdetr.config import ModelConfig
+from fastdetr.weights import onnx_format, transformers_format
 
 
 def linear_assignment(inputs, device):
@@ -181,6 +183,17 @@ def _variants(device, compile_mode):
     return variants
 
 
+@functools.cache
+def our_onnx():
+    """The seeded DETR-R50, as `fastdetr export` writes it."""
+    import openvino
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        onnx_format.write(seeded_model(ModelConfig(), torch.device("cpu")), path)
+        return openvino.Core().read_model(path.read_bytes())
+
+
 def inference(inputs, device):
     batches = inputs["batches"]
 
@@ -200,11 +213,31 @@ def inference(inputs, device):
         session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
         return lambda: session.run(None, {"pixel_values": batches[0].tensors.numpy()})
 
+    def openvino(precision):
+        """On our own ONNX export."""
+        import openvino
+
+        settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+        compiled = openvino.Core().compile_model(our_onnx(), "CPU", settings)
+        feed = {"images": batches[0].tensors.numpy(), "mask": batches[0].mask.numpy()}
+        return lambda: compiled(feed)
+
+    def ours_in_bf16():
+        predictor = fastdetr.Predictor(inputs["model"], device=device, precision="bf16")
+        return lambda: [predictor.infer(batch) for batch in inputs["our_batches"]]
+
     providers = {
         name: functools.partial(transformers, *variant)
         for name, variant in _variants(device, "reduce-overhead").items()
     }
-    return providers | ({"onnxruntime": onnx_runtime} if device.type == "cpu" and len(batches) == 1 else {})
+    if device.type == "cpu" and len(batches) == 1:
+        providers |= {
+            "onnxruntime": onnx_runtime,
+            "openvino fp32": functools.partial(openvino, "f32"),
+            "openvino bf16": functools.partial(openvino, "bf16"),
+            "fastdetr bf16": ours_in_bf16,
+        }
+    return providers
 
 
 def training_step(inputs, device):

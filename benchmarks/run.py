@@ -14,7 +14,9 @@ import tyro
 from real_inputs import available_inputs
 
 from fastdetr.bench import suite
-from fastdetr.bench.measure import OURS, device_name, measure, record
+from fastdetr.bench.measure import measure, warm_up
+from fastdetr.bench.results import device_name, record
+from fastdetr.bench.workload import OURS
 from fastdetr.runtime.devices import pick_device
 
 RESULTS = Path(__file__).with_name("results")
@@ -28,32 +30,47 @@ def all_workloads(device, quick=False, only=None):
     return suite.select([*suite.workloads(inputs), *extra], device, quick, only)
 
 
+def contenders_for(case, providers, device):
+    """Ours, which must first pass its check, and those of the others that run here."""
+    case.check()
+    contenders = [warm_up(case, OURS, device)]
+    for name in case.providers:
+        if name != OURS and re.search(providers, name):
+            try:
+                contenders.append(warm_up(case, name, device))
+            except Exception as error:
+                say_failure(name, error)
+    return contenders
+
+
+def say_failure(name, error):
+    print(f"  {name:<36}did not run: {type(error).__name__}: {' '.join(str(error).split())[:200]}", flush=True)
+
+
 def main(
     only: str | None = None, providers: str = "", quick: bool = False, seconds: float = 1, results: Path = RESULTS
 ) -> None:
-    """`only` and `providers` are regular expressions. Ours always runs, so each ratio is from one run."""
+    """`only` and `providers` are regular expressions. Ours always runs, in turn with the others."""
     logging.getLogger("fastdetr").setLevel(logging.WARNING)
-    device, failed = pick_device(), False
+    device = pick_device()
+    failed = False
     path = results / f"{re.sub(r'[^a-z0-9]+', '-', device_name(device).lower())}.csv"
     for workload in all_workloads(device, quick, only):
-        case = workload.case(device)
-        case.providers |= peers.providers_for(workload, case, device)
         print(workload.op, workload.name, flush=True)
-        for name in [name for name in case.providers if name == OURS or re.search(providers, name)]:
-            try:
-                if name == OURS:
-                    case.check()
-                timing = measure(workload, case, name, device, seconds)
-            except Exception as error:
-                failed |= name == OURS
-                print(
-                    f"  {name:<36}did not run: {type(error).__name__}: {' '.join(str(error).split())[:200]}", flush=True
-                )
-                continue
-            finally:
-                torch.compiler.reset()
+        try:
+            case = workload.case(device)
+            case.providers |= peers.providers_for(workload, case, device)
+            timings = measure(workload, case, contenders_for(case, providers, device), device, seconds)
+        except Exception as error:
+            failed = True
+            say_failure(OURS, error)
+            continue
+        finally:
+            torch.compiler.reset()
+        for timing in timings:
             record(timing, path)
-            print(f"  {name:<36}{timing.median_ms:>11.3f} ms{timing.peak_mb:>9.0f} MB", flush=True)
+            replay = f"{timing.replay_ms:>11.3f} ms as a graph" if timing.replay_ms else ""
+            print(f"  {timing.provider:<36}{timing.median_ms:>11.3f} ms{timing.peak_mb:>9.0f} MB{replay}", flush=True)
     raise SystemExit(failed)
 
 

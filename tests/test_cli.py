@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import tiny_model
 from toy_data import NAMES, scenes, write_coco
 
@@ -140,6 +141,34 @@ def test_bench_fails_on_a_wrong_result(monkeypatch, capsys):
 
     monkeypatch.setattr(matching, "_cost", lambda *arguments, right=matching._cost: right(*arguments) + 1)
     assert run("bench", "--quick", "--only", "match_cost") == 1 and "MISMATCH" in capsys.readouterr().out
+
+
+def test_bench_gives_json_for_one_op(capsys):
+    assert run("bench", "--quick", "--op", "match_cost", "--json") == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    assert [timing["provider"] for timing in row["timings"]] == ["fastdetr", "torch"]
+    assert row["timings"][0]["runs"] == row["timings"][1]["runs"]
+
+
+@pytest.mark.parametrize("op", ["inference", "training_step", "detector"])
+def test_bench_checks_the_whole_models_that_it_times(op, monkeypatch):
+    from fastdetr.bench import detectors, inference, training
+    from fastdetr.bench.inputs import Inputs
+    from fastdetr.ops.registry import OPS
+
+    cpu = torch.device("cpu")
+    if op == "inference":
+        case = inference._case([(64, 96)], 1, cpu)
+    elif op == "training_step":
+        case = training._case(Inputs(), training._Setting(tiny_model(image_size=64, num_classes=91).config, 2, 1), cpu)
+    else:
+        monkeypatch.setattr(detectors, "ModelConfig", lambda architecture: tiny_model(image_size=64).config)
+        case = detectors.workload("detr").case(cpu)
+    case.check()
+    right = OPS["attention"].reference
+    monkeypatch.setattr(OPS["attention"], "cpu", lambda inputs: 0.5 * right(inputs))
+    with pytest.raises(AssertionError):
+        case.check()
 
 
 def test_the_coco_model_finds_what_is_in_a_real_image(test_data, coco_weights, tmp_path):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastdetr import ops
 from fastdetr.bench.inputs import Inputs
-from fastdetr.bench.measure import OURS, Case, Provider, Workload
+from fastdetr.bench.workload import OURS, Case, Provider, Workload
 
 
 class Size(NamedTuple):

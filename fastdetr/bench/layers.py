@@ -11,7 +11,7 @@ from torchvision.models import detection
 
 from fastdetr import models, ops
 from fastdetr.bench.inputs import Inputs, random_coords
-from fastdetr.bench.measure import OURS, Case, Workload
+from fastdetr.bench.workload import OURS, Case, Workload
 from fastdetr.config import ModelConfig
 from fastdetr.structures.boxes import corners
 

@@ -13,8 +13,8 @@ from torchvision.ops import box_convert, generalized_box_iou
 
 from fastdetr import ops
 from fastdetr.bench.inputs import FAMILIES, LAYERS, Family, Inputs
-from fastdetr.bench.measure import OURS, Case, Workload
 from fastdetr.bench.plain_loss import plain_criterion, weighted_sum
+from fastdetr.bench.workload import OURS, Case, Workload
 from fastdetr.losses.criterion import SetCriterion
 from fastdetr.losses.matcher import HungarianMatcher
 from fastdetr.runtime.backends import backend

@@ -1,80 +1,132 @@
-"""What a workload is, and how one provider's run of it is timed."""
+"""Times several providers of one workload in turn, so that they meet the same caches and the same noise."""
 
-import csv
 import ctypes
-import dataclasses
 import gc
-import importlib.metadata
-import platform
 import re
 import statistics
-import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from fastdetr.runtime.files import replacing
+from fastdetr.bench.results import Timing, device_name, versions
+from fastdetr.bench.workload import Call, Case, Workload
+from fastdetr.runtime.graphs import Graphs
 
-OURS = "fastdetr"
-# Builds whatever a provider needs, and returns the call to time.
-Provider = Callable[[], Callable[[], Any]]
-
-
-@dataclass
-class Case:
-    providers: dict[str, Provider]  # ours, then the baseline, then any others
-    check: Callable[[], Any]  # raises unless ours and the baseline agree
-    inputs: dict[str, Any] = field(default_factory=dict)  # for the peers in benchmarks/
-    steps_per_call: int = 1
+_FEWEST_ROUNDS = 3
+_MOST_ROUNDS = 2000
 
 
 @dataclass
-class Workload:
-    op: str
+class Contender:
+    """A provider that has been built and warmed up."""
+
     name: str
-    make: Callable[[torch.device], Case]
-    kernels: tuple[str, ...]
-    quick: bool = False
-    gpu_only: bool = False
-
-    def case(self, device: torch.device) -> Case:
-        torch.manual_seed(0)
-        return self.make(device)
-
-
-@dataclass
-class Timing:
-    device: str
-    op: str
-    workload: str
-    provider: str
-    median_ms: float
-    spread_ms: float  # between the quartiles
-    runs: int
-    peak_mb: float  # above what was in use before the provider was built
+    call: Call
+    replay: Call | None
+    peak_bytes: float
     warm_up_s: float
-    versions: str
 
 
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    described = (
-        re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
-    )
-    return f"{described[1] if described else platform.machine()} {torch.get_num_threads()} threads"
+def warm_up(case: Case, provider: str, device: torch.device) -> Contender:
+    """Builds one provider, and runs it until nothing is left to compile, capture or allocate."""
+    peak = _watch_memory(device)
+    call = case.providers[provider]()
+    started = time.perf_counter()
+    # On a GPU the first call compiles, the second captures, and the third is the first replay.
+    for _ in range(3 if device.type == "cuda" else 1):
+        synchronised(call, device)()
+    warm_up_s = time.perf_counter() - started
+    call()  # an optimiser's state exists only after its first step
+    peak_bytes = peak()
+    replay = _as_graph(call, device) if device.type == "cuda" and case.is_one_op else None
+    return Contender(provider, call, replay, peak_bytes, warm_up_s)
 
 
-def versions(*packages: str) -> str:
-    found = {"python": platform.python_version()}
-    for package in ("torch", "triton", "scipy", *packages):
-        for distribution in importlib.metadata.distributions(name=package):
-            found.setdefault(package, distribution.version)
-    return " ".join(f"{name}={version}" for name, version in found.items())
+def measure(
+    workload: Workload, case: Case, contenders: Sequence[Contender], device: torch.device, seconds: float
+) -> list[Timing]:
+    """Returns each contender's wall time for a whole call, launches and the wait for the device included.
+
+    Args:
+        workload: Names the rows.
+        case: The one that the contenders came from.
+        contenders: From `warm_up`.
+        device: Where they run.
+        seconds: About how long to go on for each contender.
+    """
+    eager = _in_turn({own.name: own.call for own in contenders}, device, seconds)
+    replayed = _in_turn({own.name: own.replay for own in contenders if own.replay}, device, seconds / 4)
+
+    def milliseconds(duration: float) -> float:
+        return round(1e3 * duration / case.steps_per_call, 4)
+
+    timings = []
+    for own in contenders:
+        low, median, high = statistics.quantiles(eager[own.name], method="inclusive")
+        timing = Timing(
+            device=device_name(device),
+            op=workload.op,
+            workload=workload.name,
+            provider=own.name,
+            median_ms=milliseconds(median),
+            replay_ms=milliseconds(statistics.median(replayed[own.name])) if own.replay else None,
+            spread_ms=milliseconds(high - low),
+            runs=len(eager[own.name]),
+            peak_mb=round(own.peak_bytes / 2**20, 1),
+            warm_up_s=round(own.warm_up_s, 2),
+            versions=versions(own.name.split()[0]),
+        )
+        timings.append(timing)
+    return timings
+
+
+def synchronised(call: Call, device: torch.device) -> Call:
+    """Returns a call that also waits for the device."""
+
+    def call_and_wait() -> None:
+        call()
+        torch.cuda.synchronize(device)
+
+    return call_and_wait if device.type == "cuda" else call
+
+
+def _in_turn(calls: dict[str, Call], device: torch.device, seconds: float) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    waiting_calls = {name: synchronised(call, device) for name, call in calls.items()}
+    deadline = time.perf_counter() + seconds * len(calls)
+    for rounds in range(_MOST_ROUNDS):
+        if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for name, call in waiting_calls.items():
+            started = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - started)
+    return times
+
+
+def _as_graph(call: Call, device: torch.device) -> Call | None:
+    """The replay of a call, or None for one that waits for the device and so cannot be captured."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return None
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+    def without_outputs() -> list[Tensor]:
+        call()
+        return []
+
+    graphs = Graphs(device)
+    for _ in range(3):
+        graphs.run(without_outputs)
+    return (lambda: graphs.run(without_outputs)) if len(graphs) else None
 
 
 def _host_bytes(entry: str) -> int:
@@ -82,6 +134,7 @@ def _host_bytes(entry: str) -> int:
 
 
 def _watch_memory(device: torch.device) -> Callable[[], float]:
+    """Returns a function that gives the peak since now, above what is in use now."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -95,43 +148,3 @@ def _watch_memory(device: torch.device) -> Callable[[], float]:
         return lambda: float("nan")
     resident = _host_bytes("VmRSS")
     return lambda: _host_bytes("VmHWM") - resident
-
-
-def synchronised(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    def call_and_wait() -> None:
-        call()
-        torch.cuda.synchronize(device)
-
-    return call_and_wait if device.type == "cuda" else call
-
-
-def measure(workload: Workload, case: Case, provider: str, device: torch.device, seconds: float) -> Timing:
-    """Wall time of whole calls, launches and the wait for the device included."""
-    peak = _watch_memory(device)
-    call = synchronised(case.providers[provider](), device)
-    started = time.perf_counter()
-    # On a GPU the first call compiles, the second captures, and the third is the first replay.
-    for _ in range(3 if device.type == "cuda" else 1):
-        call()
-    warm_up = time.perf_counter() - started
-    times: list[float] = []
-    while len(times) < 3 or (sum(times) < seconds and len(times) < 2000):
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    low, median, high = (1e3 * value / case.steps_per_call for value in statistics.quantiles(times, method="inclusive"))
-    figures = round(median, 4), round(high - low, 4), len(times), round(peak() / 2**20, 1), round(warm_up, 2)
-    return Timing(device_name(device), workload.op, workload.name, provider, *figures, versions(provider.split()[0]))
-
-
-def record(timing: Timing, path: Path) -> None:
-    """Adds a row to a CSV file, in place of any earlier one for the same thing."""
-    row, identity = dataclasses.asdict(timing), ("device", "op", "workload", "provider")
-    rows = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-    if rows and list(rows[0]) != list(row):
-        raise ValueError(f"{path} is not a file of benchmark results")
-    by_identity = {tuple(entry[name] for name in identity): entry for entry in [*rows, row]}
-    with replacing(path) as temporary, temporary.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(row), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(by_identity.values())

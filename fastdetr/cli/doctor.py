@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 import fastdetr.ops  # noqa: F401  (importing the ops registers them)
-from fastdetr.bench.measure import device_name, versions
+from fastdetr.bench.results import device_name, versions
 from fastdetr.cli.options import Doctor
 from fastdetr.ops.machinery import first_use
 from fastdetr.ops.machinery.checks import compare_with_reference

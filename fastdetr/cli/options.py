@@ -79,6 +79,10 @@ class Bench:
     """A few small workloads."""
     only: str | None = None
     """A regular expression for the "op workload" rows to run."""
+    op: tuple[str, ...] = ()
+    """Run only the rows of these ops, such as attention or criterion."""
+    json: bool = False
+    """Print the results as JSON."""
     model: Literal["detr", "faster_rcnn", "retinanet", "fast_rcnn", "rcnn", "all"] | None = None
     """Time this detector, or all five, from pixels to detections instead."""
     device: str | None = None

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from fastdetr import ops
 from fastdetr.cpu.linear import linear
@@ -40,8 +39,15 @@ class LazyWeights(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy.compute(), (args, kwargs or {}))
-        return function(*args, **kwargs)
+        return function(*_computed(args), **{name: _computed(value) for name, value in (kwargs or {}).items()})
+
+
+def _computed(argument: Any) -> Any:
+    if isinstance(argument, LazyWeights):
+        return argument.compute()
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_computed, argument))
+    return argument
 
 
 def has_plain_projections(module: nn.MultiheadAttention) -> bool:

@@ -1,3 +1,6 @@
+"""DETR's transformer. Tokens are [L, B, D], as in the original."""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,18 +14,23 @@ from fastdetr.nn.transformer_layers import DecoderLayer, EncoderLayer, Memory, P
 
 
 class Encoder(nn.Module, Checkpointable):
+    """Self-attention layers over an image's tokens."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.layers: Any = nn.ModuleList(EncoderLayer(config) for _ in range(config.enc_layers))
+        self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.enc_layers))
         self.norm = nn.LayerNorm(config.hidden_dim) if config.pre_norm else None
 
     def forward(self, tokens: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
+        """Takes tokens and positions [L, B, D] and boolean padding [B, L], and returns the memory [L, B, D]."""
         for layer in self.layers:
             tokens = self.run(layer, tokens, positions, padding)
         return tokens if self.norm is None else self.norm(tokens)
 
 
 class Decoder(nn.Module, Checkpointable):
+    """Layers in which the queries attend to each other and to the memory."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.layers: Any = nn.ModuleList(DecoderLayer(config) for _ in range(config.dec_layers))
@@ -30,7 +38,7 @@ class Decoder(nn.Module, Checkpointable):
         self.feeds_norm = config.decoder_feeds_norm
 
     def forward(self, positions: Tensor, memory: Memory) -> Tensor:
-        """Every layer's normalised output, [layers, Q, B, D]."""
+        """Takes the queries' positions [Q, B, D], and returns every layer's normalised output [layers, Q, B, D]."""
         tokens = positions.new_zeros(positions.shape)
         outputs = []
         for layer, projected in zip(self.layers, self._project(memory), strict=True):
@@ -49,20 +57,26 @@ class Decoder(nn.Module, Checkpointable):
             return [None] * len(modules)
         weights = [module.in_proj_weight.chunk(3) for module in modules]
         biases = [module.in_proj_bias.chunk(3) for module in modules]
-        keys, values = [
-            linear(tokens, torch.cat([w[part] for w in weights]), torch.cat([b[part] for b in biases])).chunk(
-                len(modules), -1
-            )
-            for part, tokens in ((1, memory.keys), (2, memory.values))
-        ]
-        return [Projected(w[0], b[0], k, v) for w, b, k, v in zip(weights, biases, keys, values, strict=True)]
+        query_weights, key_weights, value_weights = zip(*weights, strict=True)
+        query_biases, key_biases, value_biases = zip(*biases, strict=True)
+        keys = _all_linears(memory.keys, key_weights, key_biases)
+        values = _all_linears(memory.values, value_weights, value_biases)
+        return [Projected(*parts) for parts in zip(query_weights, query_biases, keys, values, strict=True)]
+
+
+def _all_linears(tokens: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Sequence[Tensor]:
+    return linear(tokens, torch.cat(list(weights)), torch.cat(list(biases))).chunk(len(weights), -1)
 
 
 class Transformer(nn.Module):
+    """The encoder and the decoder, with the original's arguments and state dict."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.encoder, self.decoder = Encoder(config), Decoder(config)
-        self.d_model, self.nhead = config.hidden_dim, config.nheads
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
+        self.d_model = config.hidden_dim
+        self.nhead = config.nheads
         for parameter in self.parameters():
             if parameter.dim() > 1:
                 nn.init.xavier_uniform_(parameter)
@@ -70,22 +84,33 @@ class Transformer(nn.Module):
     def forward(
         self, src: Tensor, mask: Tensor | None, query_embed: Tensor, pos_embed: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Features [B, D, H, W] and query positions [Q, D] or [B, Q, D], to the decoder layers'
-        outputs [layers, B, Q, D] and the memory [B, D, H, W]."""
+        """Encodes a feature map, and decodes the queries from it.
+
+        Args:
+            src: [B, D, H, W].
+            mask: Boolean [B, H, W], True on padding.
+            query_embed: The queries' positions, [Q, D] or [B, Q, D].
+            pos_embed: The map's positions, [B or 1, D, H, W].
+
+        Returns:
+            The decoder layers' outputs [layers, B, Q, D], and the memory [B, D, H, W].
+        """
         batch, channels, height, width = src.shape
-        tokens, positions = [grid.permute(2, 3, 0, 1).flatten(0, 1).expand(-1, batch, -1) for grid in (src, pos_embed)]
+        tokens = _as_tokens(src, batch)
+        positions = _as_tokens(pos_embed, batch)
         padding = None if mask is None else mask.flatten(1)
         place = None
         if padding is not None and self._packs_tokens():
             place = _packed_places(padding)
             padding = torch.empty_like(padding).scatter_(1, place, padding)
             place = place.T[..., None].expand(-1, -1, channels)
-            tokens, positions = [grid.new_empty(grid.shape).scatter_(0, place, grid) for grid in (tokens, positions)]
+            tokens = tokens.new_empty(tokens.shape).scatter_(0, place, tokens)
+            positions = positions.new_empty(positions.shape).scatter_(0, place, positions)
         positions = positions.contiguous()
 
         memory = self.encoder(tokens.contiguous(), positions, padding)
         queries = query_embed.expand(batch, -1, -1).transpose(0, 1).contiguous()
-        outputs = self.decoder(queries, Memory(memory + positions, memory, padding))
+        outputs = self.decoder(queries, Memory(keys=memory + positions, values=memory, padding=padding))
         if place is not None:
             memory = memory.gather(0, place)
         return outputs.transpose(1, 2), memory.unflatten(0, (height, width)).permute(2, 3, 0, 1)
@@ -94,6 +119,11 @@ class Transformer(nn.Module):
         """The kernel skips trailing padding. Hooks, though, expect tokens in the image's order."""
         watched = any([has_hooks(module) for module in self.modules() if module is not self])
         return not watched and not torch.compiler.is_exporting()
+
+
+def _as_tokens(grid: Tensor, batch: int) -> Tensor:
+    """[H x W, B, D] from [B or 1, D, H, W]."""
+    return grid.permute(2, 3, 0, 1).flatten(0, 1).expand(-1, batch, -1)
 
 
 def _packed_places(padding: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from fastdetr import ops
 from fastdetr.config import ModelConfig
 from fastdetr.cpu.linear import linear
 from fastdetr.nn.attention import MultiheadAttention
-from fastdetr.nn.stock import apply_linear, dropout_rate, is_stock
+from fastdetr.nn.stock import apply_linear, dropout_rate, has_hooks, is_stock
 
 
 class Memory(NamedTuple):
@@ -30,8 +30,8 @@ class Projected(NamedTuple):
 
 
 def _call(attention: nn.Module, queries: Tensor, memory: Memory) -> Tensor:
-    """Through the module itself, for a replaced or hooked one. Only a forward hook can see its weights."""
-    watched = bool(attention._forward_hooks)
+    """Through the module itself, for a replaced or hooked one. Only a hook can see its weights."""
+    watched = has_hooks(attention)
     return attention(queries, memory.keys, memory.values, key_padding_mask=memory.padding, need_weights=watched)[0]
 
 
@@ -70,32 +70,50 @@ class _Layer(nn.Module):
 
 
 class EncoderLayer(_Layer):
+    """Self-attention and a feed-forward network, each with dropout, a residual connection and a LayerNorm."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.pre_norm = config.pre_norm
         self.self_attn = MultiheadAttention(config.hidden_dim, config.nheads, config.dropout)
         self._add_feed_forward(config)
-        self.norm1, self.norm2 = (nn.LayerNorm(config.hidden_dim) for _ in range(2))
-        self.dropout1, self.dropout2 = (nn.Dropout(config.dropout) for _ in range(2))
+        self.norm1 = nn.LayerNorm(config.hidden_dim)
+        self.norm2 = nn.LayerNorm(config.hidden_dim)
+        self.dropout1 = nn.Dropout(config.dropout)
+        self.dropout2 = nn.Dropout(config.dropout)
 
     def forward(self, tokens: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
-        tokens = self._residual(
-            tokens, lambda x: self._self_attention(x, positions, padding), self.dropout1, self.norm1
-        )
+        """Takes tokens and positions [L, B, D] and boolean padding [B, L], and returns the new tokens."""
+
+        def self_attention(inputs: Tensor) -> Tensor:
+            return self._self_attention(inputs, positions, padding)
+
+        tokens = self._residual(tokens, self_attention, self.dropout1, self.norm1)
         return self._residual(tokens, self._feed_forward, self.dropout2, self.norm2)
 
 
 class DecoderLayer(_Layer):
+    """Like an encoder layer, with attention to the memory between its two parts."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.pre_norm = config.pre_norm
         self.self_attn = MultiheadAttention(config.hidden_dim, config.nheads, config.dropout)
         self.multihead_attn = MultiheadAttention(config.hidden_dim, config.nheads, config.dropout)
         self._add_feed_forward(config)
-        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(config.hidden_dim) for _ in range(3))
-        self.dropout1, self.dropout2, self.dropout3 = (nn.Dropout(config.dropout) for _ in range(3))
+        self.norm1 = nn.LayerNorm(config.hidden_dim)
+        self.norm2 = nn.LayerNorm(config.hidden_dim)
+        self.norm3 = nn.LayerNorm(config.hidden_dim)
+        self.dropout1 = nn.Dropout(config.dropout)
+        self.dropout2 = nn.Dropout(config.dropout)
+        self.dropout3 = nn.Dropout(config.dropout)
 
     def forward(self, tokens: Tensor, positions: Tensor, memory: Memory, projected: Projected | None = None) -> Tensor:
+        """Takes the queries' tokens and positions [Q, B, D], and returns the new tokens."""
+
+        def self_attention(queries: Tensor) -> Tensor:
+            return self._self_attention(queries, positions, padding=None)
+
         def cross_attention(queries: Tensor) -> Tensor:
             placed = queries + positions
             if projected is None:
@@ -103,6 +121,6 @@ class DecoderLayer(_Layer):
             q = linear(placed, projected.query_weight, projected.query_bias)
             return self.multihead_attn.attend(q, projected.keys, projected.values, key_padding_mask=memory.padding)
 
-        tokens = self._residual(tokens, lambda x: self._self_attention(x, positions, None), self.dropout1, self.norm1)
+        tokens = self._residual(tokens, self_attention, self.dropout1, self.norm1)
         tokens = self._residual(tokens, cross_attention, self.dropout2, self.norm2)
         return self._residual(tokens, self._feed_forward, self.dropout3, self.norm3)

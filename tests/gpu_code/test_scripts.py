@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastdetr.bench.measure import Case, Workload, measure
+from fastdetr.bench.measure import warm_up
+from fastdetr.bench.workload import Case
 from fastdetr.ops.registry import OPS
 from fastdetr.runtime.graphs import Graphs
 
@@ -79,5 +80,5 @@ def test_measured_memory_includes_the_graphs_pool():
         # Beside the pool, in which nothing large counts as allocated any more.
         return lambda: (len(graphs), x.new_empty(50 << 20, dtype=torch.uint8))
 
-    case = Case({"ours": provider}, lambda: None)
-    assert measure(Workload("op", "case", lambda device: case, ()), case, "ours", gpu, 0).peak_mb >= 150
+    case = Case({"ours": provider}, lambda: None, is_one_op=False)
+    assert warm_up(case, "ours", gpu).peak_bytes >= 150 << 20
