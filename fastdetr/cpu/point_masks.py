@@ -22,8 +22,7 @@ def mask_cost(inputs: cost_reference.Inputs) -> Tensor:
     for image, (start, end) in enumerate(itertools.pairwise(inputs.starts.tolist())):
         if start == end:
             continue
-        # From top to bottom, the points read memory in order. Their order changes no sum.
-        own_points = points[image, points[image, :, 1].argsort()][None]
+        own_points = points[image, None]
         logits = _sample_each(at_least_fp32(inputs.masks[image]), own_points)
         truth = sample(inputs.target_masks, torch.arange(start, end), own_points, inputs.nearest)
         cost[image, : end - start] = cost_reference.pair_cost(inputs, logits, truth.to(logits.dtype))

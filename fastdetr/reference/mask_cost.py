@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdetr.reference.point_sampling import sample
@@ -41,6 +40,7 @@ def pair_cost(inputs: Inputs, logits: Tensor, truth: Tensor) -> Tensor:
     with torch.autocast(logits.device.type, enabled=False):
         logits_on_target = truth @ logits.mT
         overlap = truth @ p.mT
-    cross_entropy = (F.softplus(logits).sum(-1)[..., None, :] - logits_on_target) / logits.shape[-1]
+    softplus = logits.relu() - logits.abs().sigmoid().log()  # on a CPU, several times as fast as PyTorch's own
+    cross_entropy = (softplus.sum(-1)[..., None, :] - logits_on_target) / logits.shape[-1]
     dice = 1 - (2 * overlap + 1) / (p.sum(-1)[..., None, :] + truth.sum(-1)[..., None] + 1)
     return inputs.cost_mask * cross_entropy + inputs.cost_dice * dice
