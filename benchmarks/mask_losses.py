@@ -67,35 +67,41 @@ def workloads():
         yield Workload("patched_loss", f"mask2former {name} batch 2", functools.partial(case, counts), kernels)
 
 
-def peak_mib(call):
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return round((torch.cuda.max_memory_allocated() - before) / 2**20)
-
-
-def counted(step, forward):
+def print_counts(name, case):
+    """Memory is counted above the inputs. The forward passes go first, since autograd frees a step's results late."""
     import simulated_gpu
 
-    step()
-    with simulated_gpu.count() as counts:
-        step()
-    memory = f"peak {peak_mib(forward)} MiB forward and {peak_mib(step)} MiB with the gradients"
-    return f"{counts.launches} launches, {counts.waits} waits, {counts.bytes_moved / 1e9:.1f} GB moved, {memory}"
+    gc.collect()
+    inputs = torch.cuda.memory_allocated()
+
+    def peak_mib(call):
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return round((torch.cuda.max_memory_allocated() - inputs) / 2**20)
+
+    forward_peaks = {provider: peak_mib(forward) for provider, forward in case.inputs.items()}
+    for provider, make_step in case.providers.items():
+        step = make_step()
+        peak = peak_mib(step)
+        with simulated_gpu.count() as counts:
+            step()
+        work = f"{counts.launches} launches, {counts.waits} waits, {counts.bytes_moved / 1e9:.1f} GB moved"
+        print(name, provider, f"{work}, peak {forward_peaks[provider]} MiB forward and {peak} MiB with the gradients")
+
+
+def print_times(workload, case, device):
+    case.check()
+    contenders = [warm_up(case, provider, device) for provider in case.providers]
+    for timing in measure(workload, case, contenders, device, seconds=3):
+        print(workload.name, timing.provider, f"{timing.median_ms:.1f} ms, peak {timing.peak_mb:.0f} MiB")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", action="store_true", help="count launches, waits and memory on the simulated GPU")
-    count, device = parser.parse_args().count, pick_device()
+    options, device = parser.parse_args(), pick_device()
     for workload in workloads():
-        made = workload.case(device)
-        if count:
-            for provider in made.providers:
-                print(workload.name, provider, counted(made.providers[provider](), made.inputs[provider]))
-            continue
-        made.check()
-        contenders = [warm_up(made, provider, device) for provider in made.providers]
-        for timing in measure(workload, made, contenders, device, seconds=3):
-            print(workload.name, timing.provider, f"{timing.median_ms:.1f} ms, peak {timing.peak_mb:.0f} MiB")
+        if options.count:
+            print_counts(workload.name, workload.case(device))
+        else:
+            print_times(workload, workload.case(device), device)

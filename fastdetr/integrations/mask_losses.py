@@ -62,7 +62,7 @@ class _Criterion(Replacement):
     def translated(*arguments: Any, **options: Any) -> tuple[Outputs, TargetDicts]:
         raise NotImplementedError
 
-    def num_masks(self, counts: Tensor) -> Tensor:
+    def num_masks(self, counts: Tensor, layers: int) -> Tensor:
         """What the mask losses are divided by."""
         return mean_num_boxes(counts)
 
@@ -83,7 +83,7 @@ class _Criterion(Replacement):
         class_loss = ClassLoss.named("cross_entropy")
         core = LossCore(self.matcher.ours(), class_loss, self.empty_weight, "masks", point_loss=point_loss)
         losses: Losses = {}
-        for stack in core.score(layers, padded, self.num_masks(padded.counts)):
+        for stack in core.score(layers, padded, self.num_masks(padded.counts, len(layers))):
             losses |= stack.named(self.names)
         return losses
 
@@ -138,13 +138,16 @@ class TransformersCriterion(_Criterion):
     names = LossNames(class_loss="loss_cross_entropy", l1=None, giou=None)
     translated = staticmethod(TransformersMatcher.translated)
 
-    def num_masks(self, counts: Tensor) -> Tensor:
+    def num_masks(self, counts: Tensor, layers: int) -> Tensor:
         """Under accelerate they average over ranks and then divide again; that stays."""
         from transformers.loss import loss_for_object_detection as theirs
 
         total = counts.sum(dtype=torch.float32)
         if theirs.is_accelerate_available() and theirs.PartialState._shared_state:
-            total = theirs.reduce(total) / theirs.PartialState().num_processes
+            ranks = theirs.PartialState().num_processes
+            # Once for each layer, as they do: another rank's batch may be running their code.
+            means = [theirs.reduce(total) for _ in range(layers if ranks > 1 else 1)]
+            total = means[0] / ranks
         return total.clamp(min=1)
 
     def cannot_fuse(self, *arguments: Any, **options: Any) -> str | None:

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+from datetime import timedelta
 
 import pytest
 import torch
@@ -155,12 +156,18 @@ def one_rank(rank, store):
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1"
     )
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    dist.init_process_group(
+        "gloo", init_method=f"file://{store}", rank=rank, world_size=2, timeout=timedelta(minutes=5)
+    )
     assert accelerate.PartialState(cpu=True).num_processes == 2
     theirs = transformers_criterion(device="cpu")
     leaves, targets = predictions(2, 2, 5, device="cpu"), mask_targets([7 * rank, 3 * rank], device="cpu")
-    actual = results(patched_copy(theirs), leaves, targets)
-    torch.testing.assert_close(actual, results(theirs, leaves, targets), **TOLERANCE)
+    ours = patched_copy(theirs)
+    # In the second batch, only one rank has to run the host's code.
+    uneven = mask_targets([4], device="cpu") + mask_targets([5], size=(21, 26 + rank), device="cpu")
+    batches = [targets, uneven, targets]
+    actual = [results(ours, leaves, batch) for batch in batches]
+    torch.testing.assert_close(actual, [results(theirs, leaves, batch) for batch in batches], **TOLERANCE)
     dist.destroy_process_group()
 
 
