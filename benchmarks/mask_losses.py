@@ -71,6 +71,7 @@ def print_counts(name, case):
     """Memory is counted above the inputs. The forward passes go first, since autograd frees a step's results late."""
     import simulated_gpu
 
+    torch.ones(2, 2, device="cuda").matmul(torch.ones(2, 2, device="cuda"))  # cuBLAS takes its workspace
     gc.collect()
     inputs = torch.cuda.memory_allocated()
 

@@ -11,11 +11,11 @@ from fastdetr.integrations import (
     deformable_layers,
     deformable_modules,
     deformable_sampling,
-    mask_losses,
     resnets,
     solver,
     torchvision_detectors,
 )
+from fastdetr.integrations.criteria import mask2former
 from fastdetr.integrations.criteria import replacers as criteria
 from fastdetr.integrations.machinery.replacement import Replacer
 from fastdetr.integrations.machinery.swapping import CannotPatch, host_class, is_ours
@@ -26,9 +26,9 @@ Module = TypeVar("Module", bound=nn.Module)
 REPLACERS: list[Replacer] = [
     *resnets.REPLACERS,
     *attention.REPLACERS,
-    *mask_losses.REPLACERS,
     *deformable_layers.REPLACERS,
     *deformable_modules.REPLACERS,
+    *mask2former.REPLACERS,
     *criteria.REPLACERS,
     *torchvision_detectors.REPLACERS,
     *deformable_sampling.REPLACERS,

@@ -12,7 +12,7 @@ from helpers import DEVICE
 from mask_cases import call_transformers, mask_targets, predictions, seeded_results, transformers_criterion
 
 import fastdetr
-from fastdetr.integrations import mask_losses
+from fastdetr.integrations.criteria import mask2former
 from fastdetr.integrations.machinery.fingerprint import Fingerprint
 from fastdetr.integrations.machinery.swapping import CannotPatch
 
@@ -125,12 +125,12 @@ def test_targets_of_different_sizes_run_the_hosts_code():
 
 def test_the_trial_of_an_unrecorded_release_tells_right_from_wrong(monkeypatch):
     criterion = transformers_criterion()
-    mask_losses._try_on_small_inputs(criterion.matcher, mask_losses.TransformersMatcher)
+    mask2former._try_on_small_inputs(criterion.matcher, mask2former.TransformersMatcher)
     fastdetr.patch(criterion.matcher)
-    mask_losses._try_on_small_inputs(criterion, mask_losses.TransformersCriterion)
+    mask2former._try_on_small_inputs(criterion, mask2former.TransformersCriterion)
     doubled_dice(criterion, monkeypatch)
     with pytest.raises(CannotPatch, match="computes something else"):
-        mask_losses._try_on_small_inputs(criterion, mask_losses.TransformersCriterion)
+        mask2former._try_on_small_inputs(criterion, mask2former.TransformersCriterion)
 
 
 def halved(values: torch.Tensor):

@@ -14,6 +14,18 @@ from fastdetr.runtime.constants import constant
 from fastdetr.structures.targets import TargetDicts, Targets, counts_of, packed
 
 
+def accelerate_num_boxes(counts: Tensor, collective_calls: int = 1) -> Tensor:
+    """Under accelerate they average over ranks and then divide again; that stays, and so does their number of calls."""
+    from transformers.loss import loss_for_object_detection as theirs
+
+    if not theirs.is_accelerate_available() or not theirs.PartialState._shared_state:
+        return local_num_boxes(counts)
+    ranks = theirs.PartialState().num_processes
+    total = counts.sum(dtype=torch.float32)
+    means = [theirs.reduce(total) for _ in range(collective_calls if ranks > 1 else 1)]
+    return (means[0] / ranks).clamp(min=1)
+
+
 class DetrLoss:
     """For ImageLoss. Its mask losses stay its own, on our pairs."""
 
@@ -33,12 +45,8 @@ class DetrLoss:
         return HungarianMatcher(self.matcher.class_cost, self.matcher.bbox_cost, self.matcher.giou_cost, **settings)
 
     def num_boxes(self, counts: Tensor) -> Tensor:
-        """Under accelerate they average over ranks and then divide again; that stays."""
-        from transformers.loss import loss_for_object_detection as theirs
-
-        if not theirs.is_accelerate_available() or not theirs.PartialState._shared_state:
-            return local_num_boxes(counts)
-        return (theirs.reduce(counts.sum(dtype=torch.float32)) / theirs.PartialState().num_processes).clamp(min=1)
+        """Returns what the sums are divided by."""
+        return accelerate_num_boxes(counts)
 
     def layers(self, outputs: Outputs, targets: Targets) -> list[Layer]:
         """Lists the layers under transformers' keys, the last decoder layer first."""

@@ -1,24 +1,27 @@
 """The matchers and criteria of facebookresearch/Mask2Former, and of transformers' Mask2Former and EoMT."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fastdetr.integrations.criteria.adapters import child_edit
+from fastdetr.integrations.criteria.transformers_criteria import accelerate_num_boxes
 from fastdetr.integrations.machinery.known_code import KnownCode, require_one
 from fastdetr.integrations.machinery.replacement import Replacement, Replacer
 from fastdetr.integrations.machinery.swapping import CannotPatch, mix_in, trial_copy
-from fastdetr.losses.core import Layer, LossCore, Losses, LossNames, mean_num_boxes
+from fastdetr.losses.core import Layer, LossCore, Losses, LossNames, mean_num_boxes, named_losses
 from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_of
 from fastdetr.losses.point_masks import PointLoss
-from fastdetr.nn.stock import has_hooks
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.backends import backend
 from fastdetr.structures.results import Assignment, Indices
 from fastdetr.structures.targets import TargetDicts, Targets, packed
 
 Kind = TypeVar("Kind", bound=Replacement)
+# Gives a host's arguments the form that the original's have.
+Translation = Callable[..., tuple[Outputs, TargetDicts]]
 
 
 class _AvoidsNonFinite(HungarianMatcher):
@@ -30,13 +33,10 @@ class _AvoidsNonFinite(HungarianMatcher):
 
 
 class _Matcher(Replacement):
-    """What the two hosts' matchers share. `translated` gives a host's arguments the original's form."""
+    """What the two hosts' matchers share."""
 
     solver: type[HungarianMatcher] = HungarianMatcher
-
-    @staticmethod
-    def translated(*arguments: Any, **options: Any) -> tuple[Outputs, TargetDicts]:
-        raise NotImplementedError
+    translated: Translation
 
     def ours(self: Any) -> HungarianMatcher:
         """Our matcher with the host's present settings."""
@@ -57,10 +57,7 @@ class _Criterion(Replacement):
 
     matcher_kind: type[_Matcher]
     names: LossNames
-
-    @staticmethod
-    def translated(*arguments: Any, **options: Any) -> tuple[Outputs, TargetDicts]:
-        raise NotImplementedError
+    translated: Translation
 
     def num_masks(self, counts: Tensor, layers: int) -> Tensor:
         """What the mask losses are divided by."""
@@ -82,10 +79,7 @@ class _Criterion(Replacement):
         point_loss = PointLoss(self.num_points, self.oversample_ratio, self.importance_sample_ratio)
         class_loss = ClassLoss.named("cross_entropy")
         core = LossCore(self.matcher.ours(), class_loss, self.empty_weight, "masks", point_loss=point_loss)
-        losses: Losses = {}
-        for stack in core.score(layers, padded, self.num_masks(padded.counts, len(layers))):
-            losses |= stack.named(self.names)
-        return losses
+        return named_losses(core.score(layers, padded, self.num_masks(padded.counts, len(layers))), self.names)
 
 
 class OriginalMatcher(_Matcher):
@@ -139,16 +133,8 @@ class TransformersCriterion(_Criterion):
     translated = staticmethod(TransformersMatcher.translated)
 
     def num_masks(self, counts: Tensor, layers: int) -> Tensor:
-        """Under accelerate they average over ranks and then divide again; that stays."""
-        from transformers.loss import loss_for_object_detection as theirs
-
-        total = counts.sum(dtype=torch.float32)
-        if theirs.is_accelerate_available() and theirs.PartialState._shared_state:
-            ranks = theirs.PartialState().num_processes
-            # Once for each layer, as they do: another rank's batch may be running their code.
-            means = [theirs.reduce(total) for _ in range(layers if ranks > 1 else 1)]
-            total = means[0] / ranks
-        return total.clamp(min=1)
+        """They average once for each layer, and another rank's batch may be running their code."""
+        return accelerate_num_boxes(counts, collective_calls=layers)
 
     def cannot_fuse(self, *arguments: Any, **options: Any) -> str | None:
         outputs, _ = self.translated(*arguments, **options)
@@ -165,14 +151,11 @@ def _size_obstacle(targets: TargetDicts) -> str | None:
 
 
 def _criterion_obstacle(criterion: Any, matcher_kind: type[_Matcher]) -> str | None:
-    matcher = criterion.matcher
-    if type(matcher).forward is not Replacement.forward or not isinstance(matcher, matcher_kind):
-        return "its matcher is edited"
-    if "forward" in matcher.__dict__ or has_hooks(criterion.matcher):
-        return "its matcher is edited or hooked"
+    if not isinstance(criterion.matcher, matcher_kind):
+        return "its matcher is not a known one"
     if sorted(getattr(criterion, "losses", ("labels", "masks"))) != ["labels", "masks"]:
         return f"its losses are {list(criterion.losses)}"
-    return matcher_kind.known.later_edit(criterion.matcher)
+    return child_edit("matcher", criterion.matcher, matcher_kind.known)
 
 
 def _try_on_small_inputs(module: nn.Module, mixin: type[Replacement]) -> None:
