@@ -4,6 +4,7 @@ These layers see every pixel of every level, so each pass that is saved counts. 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdetr import ops
+from fastdetr.cpu.feed_forward import in_blocks
+from fastdetr.cpu.linear import linear
 from fastdetr.integrations.deformable_modules import TransformersReplacement, replace_whole, try_out, with_positions
 from fastdetr.integrations.machinery.known_code import KnownCode
 from fastdetr.integrations.machinery.replacement import Replacement, Replacer
@@ -33,12 +36,20 @@ class _AfterAttention(NamedTuple):
 
     def run(self, tokens: Tensor, attended: Tensor) -> Tensor:
         tokens = _add_and_normalise(attended, tokens, self.attention_norm, self.attention_dropout)
-        hidden = apply_linear(self.widen, tokens)
-        if _is_relu(self.activation):
-            hidden = ops.bias_relu(hidden, dropout_p=self.hidden_dropout)
-        else:
-            hidden = F.dropout(self.activation(hidden), self.hidden_dropout)
-        return _add_and_normalise(apply_linear(self.narrow, hidden), tokens, self.final_norm, self.final_dropout)
+        return _add_and_normalise(self.feed_forward(tokens), tokens, self.final_norm, self.final_dropout)
+
+    def feed_forward(self, tokens: Tensor) -> Tensor:
+        if not (is_stock(self.widen, nn.Linear) and _is_relu(self.activation) and is_stock(self.narrow, nn.Linear)):
+            hidden = self.activation(apply_linear(self.widen, tokens))
+            return apply_linear(self.narrow, F.dropout(hidden, self.hidden_dropout))
+        # Bound now, since a backward pass that runs this again must see the same weights.
+        widen = partial(linear, weight=self.widen.weight, bias=self.widen.bias)
+        narrow = partial(linear, weight=self.narrow.weight, bias=self.narrow.bias)
+
+        def network(block: Tensor) -> Tensor:
+            return narrow(ops.bias_relu(widen(block), dropout_p=self.hidden_dropout))
+
+        return in_blocks(network, tokens, self.widen.out_features)
 
 
 def _add_and_normalise(branch: Tensor, residual: Tensor, norm: nn.LayerNorm, dropout_p: float) -> Tensor:

@@ -154,6 +154,24 @@ def test_each_dropout_keeps_its_own_rate(model, rates, trains):
     assert_agree(patched_copy(layer), layer, arguments_for(model, layer=True))
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_feed_forward_in_blocks_has_the_gradient_of_what_it_computed(dropout, monkeypatch):
+    """The weights are another set than the module holds by the time of the backward pass."""
+    monkeypatch.setattr("fastdetr.cpu.feed_forward._HIDDEN_ENTRIES_PER_BLOCK", 48 * 20)
+    layer, given = layer_of("deformable_detr", activation_dropout=dropout), arguments_for("deformable_detr", layer=True)
+    patched = patched_copy(layer)
+    weight = torch.randn_like(layer.mlp.fc2.weight, requires_grad=True)
+
+    def step(module):
+        torch.manual_seed(1)
+        output = torch.func.functional_call(module, {"mlp.fc2.weight": weight}, kwargs=given)
+        return output, torch.autograd.grad(output.sin().sum(), [weight, given["hidden_states"]])
+
+    actual = step(patched)
+    monkeypatch.setattr("fastdetr.cpu.feed_forward.checkpoint", lambda function, block, **_: function(block))
+    torch.testing.assert_close(actual, step(patched if dropout else layer), atol=5e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("model", ["deformable_detr", "mask2former", "rt_detr_v2", "d_fine"])
 def test_an_edited_module_keeps_its_code_over_our_op(model, monkeypatch):
     module, given = attention_of(model), arguments_for(model)
