@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from deformable_peers import deformable_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastdetr
@@ -272,6 +273,14 @@ def training_step(inputs, device):
 def providers_for(workload, case, device):
     by_op = {
         function.__name__: function
-        for function in (linear_assignment, match_cost, criterion, attention, inference, training_step)
+        for function in (
+            linear_assignment,
+            deformable_attention,
+            match_cost,
+            criterion,
+            attention,
+            inference,
+            training_step,
+        )
     }
     return by_op[workload.op](case.inputs, device) if workload.op in by_op else {}

@@ -17,6 +17,10 @@ class Target(NamedTuple):
 LARGE = r"linear_assignment ((detr|deformable|dino) batch 32|rfdetr|dense|letr|uniform 208)"
 SMALL = r"linear_assignment (detr|deformable|dino) batch [28] "
 EAGER, COMPILED, PATCH = r"transformers( channels-last)?$", "transformers compiled", "fastdetr patch"
+ENCODER = "deformable_attention encoder"
+DECODER = "deformable_attention decoder"
+OTHER_KERNELS = "deformops|birder|MultiScaleDeformableAttention"
+DEFORMABLE_DETR = "patched_model Deformable DETR"
 TARGETS = [
     Target("Solver, from 96 problems or 50 targets up, against a SciPy loop", LARGE, "scipy", 5, 20),
     Target("Solver, below that, against a SciPy loop", SMALL, "scipy", 1, 1),
@@ -35,6 +39,21 @@ TARGETS = [
     Target("Criterion with focal cost and groups against rfdetr", "criterion rfdetr", "rfdetr", None, 2),
     Target("Attention against the best SDPA backend", "attention", "torch( sdpa.*)?$", None, 2),
     Target("Attention against FlashAttention-2 on packed tokens", "attention", "torch flash", None, 1.2),
+    Target("Deformable attention, encoders, against `grid_sample`", ENCODER, "torch grid_sample", 20, 10),
+    Target("Deformable attention, decoders, against `grid_sample`", DECODER, "torch grid_sample", 6, 5),
+    Target("Deformable attention, encoders, against the fastest other kernel", ENCODER, OTHER_KERNELS, None, 1.5),
+    Target("Deformable attention, decoders, against the fastest other kernel", DECODER, OTHER_KERNELS, None, 1),
+    Target("Patched Deformable DETR training step", f"{DEFORMABLE_DETR} training", "transformers", 3, 2.5),
+    Target(
+        "Patched Deformable DETR training memory",
+        f"{DEFORMABLE_DETR} training",
+        "transformers",
+        2,
+        None,
+        column="peak_mb",
+    ),
+    Target("Patched Deformable DETR inference", f"{DEFORMABLE_DETR} inference", "transformers", 2, 2),
+    Target("Patched Mask2Former pixel decoder", "patched_model Mask2Former pixel decoder", "transformers", 2, 2),
     Target("Inference, batch 1, against transformers", "inference 800x1066 batch 1$", EAGER, 1.3, 4),
     Target("Inference, batch 16, against transformers", "inference 800x1066 batch 16", EAGER, None, 2),
     Target(

@@ -298,6 +298,8 @@ def _samples() -> Iterator[Sample]:
     make = partial(_sample, dtype=torch.bfloat16, heads=8, side=100)
     encoder = partial(make, reference_size=2, counts=(4, 4, 4, 4), queries=13800)
     yield Sample("Deformable DETR's encoder", encoder, torch.bfloat16, large=True)
+    in_fp32 = partial(encoder, dtype=torch.float32, reference_size=0, counts=(4, 4, 4))
+    yield Sample("Mask2Former's encoder", in_fp32, torch.float32, large=True)
     decoder = partial(make, reference_size=4, counts=(2,), heads=16, head_dim=16, side=36, queries=3900)
     yield Sample("RF-DETR's decoder", decoder, torch.bfloat16, large=True)
 

@@ -78,6 +78,7 @@ def describe(binary, options):
         "shared": binary.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "vector_loads": len(re.findall(r"ld\.global\.v[248]\.", binary.asm["ptx"])),
         "half": "f16>" in binary.asm["ttir"],
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", binary.asm["ptx"])),
     }

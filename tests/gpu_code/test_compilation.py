@@ -21,6 +21,9 @@ def test_every_config_fits_the_card(capability):
         assert kernel["shared"] <= SHARED_MEMORY_KB[capability] * 1024, kernel
         # The one kernel that prints keeps printf's arguments on its stack.
         assert kernel["stack"] <= (64 if kernel["name"] == "set_loss_finish" else 0), kernel
+        if kernel["name"].startswith("deformable_attention"):
+            corners_of_each_level = 4 * len(kernel["options"]["heights"])
+            assert kernel["vector_loads"] >= corners_of_each_level, kernel
         if "PRECISION" in kernel["options"]:
             assert kernel["tensor_cores"] == (kernel["half"] or kernel["options"]["PRECISION"] == "tf32"), kernel
 
