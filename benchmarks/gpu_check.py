@@ -83,7 +83,7 @@ def stages(out, gpu):
         "bench-loss": Stage(70, [bench("^(criterion|patched_loss|retinanet_loss|match_cost|mask)")]),
         "bench-solver": Stage(50, [bench("^linear_assignment (detr|deformable|uniform 208)")]),
         "bench-layers": Stage(70, [bench("^(attention|add_layer_norm|bias_relu|deformable)")]),
-        "bench-training": Stage(130, [bench("^training_step")]),
+        "bench-training": Stage(130, [bench("^(training_step|patched_model)")]),
         "bench-inference": Stage(60, [bench("^inference (800|400)")]),
         # Without the cache, an overrun cannot land in a block that the allocator owns.
         "memcheck": Stage(80, [sanitizer("memcheck")], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),

@@ -30,7 +30,7 @@ struct Neighbours {
   Floats share[2];  // NaN, if the position is not finite
 
   FASTDETR_INLINE Neighbours(Floats position, int side, bool discrete) {
-    const Floats nan_unless_finite = position - position;
+    const Floats nan_unless_finite = position * 0;  // position - position could become an inexact FMA
     if (discrete) {
       first = floor_to_int(clamp(position + 0.5f, 0, side - 1));
       on_map[0] = nan_unless_finite == 0;

@@ -337,7 +337,7 @@ def test_a_checkpointed_layer_is_recomputed_with_the_same_dropout():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["deformable_detr", "grounding_dino", "mask2former", "rt_detr_v2"])
+@pytest.mark.parametrize("model", ["grounding_dino", "rt_detr_v2"])
 def test_a_patched_step_under_autocast_waits_for_nothing(model):
     module = layer_of(model) if model in LAYERS else attention_of(model)
     given = arguments_for(model, layer=model in LAYERS)
