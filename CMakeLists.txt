@@ -15,7 +15,8 @@ Python_add_library(_native MODULE WITH_SOABI
   csrc/common/threads.cpp
   csrc/assignment/cpu_solver.cpp
   csrc/convolution/winograd.cpp
-  csrc/deformable_attention/dispatch.cpp)
+  csrc/deformable_attention/dispatch.cpp
+  csrc/sigmoid_loss/negatives.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
 
 # On Linux this resolves to the libgomp that torch has loaded, so both use one thread pool.
@@ -32,7 +33,8 @@ function(add_instruction_set name)
   add_library(${name} OBJECT
     csrc/assignment/cpu_worker.cpp
     csrc/convolution/winograd_task.cpp
-    csrc/deformable_attention/task.cpp)
+    csrc/deformable_attention/task.cpp
+    csrc/sigmoid_loss/negatives_task.cpp)
   target_compile_options(${name} PRIVATE -fno-trapping-math -ffp-contract=fast ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import interfaces
 import mask_losses
+import own_loss
 import patched_losses
 import patched_models
 import peers
@@ -25,6 +26,7 @@ RESULTS = Path(__file__).with_name("results")
 def all_workloads(device, quick=False, only=None):
     inputs = available_inputs()
     extra = [*patched_losses.workloads(inputs), *suite.detector_workloads(), *interfaces.workloads(inputs)]
+    extra += own_loss.workloads(inputs)
     extra += mask_losses.workloads()
     extra += patched_models.workloads(inputs)
     return suite.select([*suite.workloads(inputs), *extra], device, quick, only)

@@ -6,6 +6,7 @@
 #include "common/instruction_sets.h"
 #include "convolution/winograd.h"
 #include "deformable_attention/problem.h"
+#include "sigmoid_loss/negatives.h"
 
 namespace py = pybind11;
 using namespace fastdetr;
@@ -62,6 +63,12 @@ void winograd_convolve(std::array<uintptr_t, 4> at, std::array<int64_t, 5> n, in
                      {threads, check_signals}, set);
 }
 
+void score_negatives(uintptr_t logits, uintptr_t sums, uintptr_t slopes, int64_t rows, int64_t classes, float weight,
+                     float gamma, bool focus_is_constant, int threads, const std::string& instruction_set) {
+  sigmoid_loss::score({floats(logits), floats(sums), floats(slopes), rows, classes, weight, gamma, focus_is_constant},
+                      {threads, check_signals}, instruction_set);
+}
+
 // A deformable::Problem with the levels that it points to.
 class DeformableAttention {
  public:
@@ -113,6 +120,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("solve_on_cpu", &solve_batch_on_cpu, py::call_guard<py::gil_scoped_release>());
   module.def("mix_winograd_filters", &mix_winograd_filters, py::call_guard<py::gil_scoped_release>());
   module.def("winograd_convolve", &winograd_convolve, py::call_guard<py::gil_scoped_release>());
+  module.def("score_negatives", &score_negatives, "logits"_a, "sums"_a, "slopes"_a, "rows"_a, "classes"_a, "weight"_a,
+             "gamma"_a, "focus_is_constant"_a, "threads"_a, "instruction_set"_a,
+             py::call_guard<py::gil_scoped_release>());
   py::class_<DeformableAttention>(module, "DeformableAttention")
       .def(py::init<uintptr_t, std::array<int64_t, 4>, std::array<int64_t, 4>, uintptr_t, uintptr_t, uintptr_t, int,
                     uintptr_t, int64_t, const std::vector<std::array<int, 3>>&, bool>(),

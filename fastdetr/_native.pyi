@@ -55,3 +55,16 @@ def mix_winograd_filters(weight: int, filters: int, channels: int, features: int
 def winograd_convolve(
     addresses: Sequence[int], sizes: Sequence[int], threads: int, instruction_set: str, /
 ) -> None: ...
+def score_negatives(
+    *,
+    logits: int,
+    sums: int,
+    slopes: int,
+    rows: int,
+    classes: int,
+    weight: float,
+    gamma: float,
+    focus_is_constant: bool,
+    threads: int,
+    instruction_set: str,
+) -> None: ...

@@ -12,8 +12,9 @@ from torch.autograd.function import once_differentiable
 
 from fastdetr.reference import class_loss as reference
 from fastdetr.reference.class_loss import ClassLoss
+from fastdetr.reference.set_loss import row_losses
+from fastdetr.runtime.installation import cpu_instruction_set
 
-_LOGITS_THAT_FIT_IN_CACHE = 1 << 17
 _SMALLEST_PROBABILITY = 1e-30
 
 
@@ -48,6 +49,8 @@ def sigmoid_loss(logits: Tensor, labels: Tensor, quality: Tensor | float, kind: 
 
     A row with a negative label [...] has no class. `quality` [...] is as in the reference.
     """
+    if logits.dtype != torch.float32 or not cpu_instruction_set():
+        return row_losses(logits, labels, quality, None, kind)
     rows = logits.detach().reshape(-1, logits.shape[-1])
     loss, slopes = _as_negatives(rows, kind)
 
@@ -72,20 +75,22 @@ def _as_positives(logits: Tensor, quality: Tensor | float, kind: ClassLoss) -> t
 
 
 def _as_negatives(rows: Tensor, kind: ClassLoss) -> tuple[Tensor, Tensor]:
-    """Each row's sum of weight * p^gamma * softplus(x), and its slopes, in pieces that stay in cache."""
-    weight = {"focal": 1 - kind.alpha, "iou_bce": 1.0}.get(kind.name, kind.alpha)
-    focus_is_constant = kind.name in ("varifocal", "mal")
+    """Each row's loss if none of its logits is a label, and the slopes. See csrc/sigmoid_loss/negatives.h."""
+    from fastdetr import _native
+
+    rows = rows.contiguous()
     sums = rows.new_empty(len(rows))
-    slopes = rows.new_empty(rows.shape)
-    step = max(1, _LOGITS_THAT_FIT_IN_CACHE // rows.shape[1])
-    for logits, own_sums, own_slopes in zip(rows.split(step), sums.split(step), slopes.split(step), strict=True):
-        # On a CPU, softplus and logsigmoid each take several times as long as these lines.
-        negated = -logits
-        not_p = negated.sigmoid()
-        p = 1 - not_p
-        log_not_p = not_p.clamp(min=_SMALLEST_PROBABILITY).log_().clamp_max_(negated)
-        focus = p.pow(kind.gamma).mul_(weight)
-        slope = p if focus_is_constant else p.addcmul_(not_p, log_not_p, value=-kind.gamma)
-        torch.mul(slope, focus, out=own_slopes)
-        torch.sum(focus.mul_(log_not_p), 1, out=own_sums)
-    return -sums, slopes
+    slopes = torch.empty_like(rows)
+    _native.score_negatives(
+        logits=rows.data_ptr(),
+        sums=sums.data_ptr(),
+        slopes=slopes.data_ptr(),
+        rows=rows.shape[0],
+        classes=rows.shape[1],
+        weight={"focal": 1 - kind.alpha, "iou_bce": 1.0}.get(kind.name, kind.alpha),
+        gamma=kind.gamma,
+        focus_is_constant=kind.name in ("varifocal", "mal"),
+        threads=torch.get_num_threads(),
+        instruction_set=cpu_instruction_set(),
+    )
+    return sums, slopes

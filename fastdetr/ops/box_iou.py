@@ -30,10 +30,12 @@ def box_iou(
             raise ValueError(f"boxes must be [..., N, 4], got {tuple(boxes.shape)}")
     check_same_device(first=first, second=second)
     if not paired:
-        first = first.unsqueeze(-2)
-        second = second.unsqueeze(-3)
+        # The many queries, which usually come first, lie along memory: that suits vectors, and the solver.
+        first = first.unsqueeze(-3)
+        second = second.unsqueeze(-2)
     iou, giou = iou_and_giou(_corners(first, box_format), _corners(second, box_format))
-    return giou if generalized else iou
+    result = giou if generalized else iou
+    return result if paired else result.mT
 
 
 def _corners(boxes: Tensor, box_format: str) -> Corners:
