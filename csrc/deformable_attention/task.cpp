@@ -33,9 +33,13 @@ struct Corners {
 };
 
 FASTDETR_INLINE void copy_floats(const float* from, float* to, int count) {
-  int index = 0;
-  for (; index + kLanes <= count; index += kLanes) store(to + index, load<kLanes>(from + index));
-  if (index < count) __builtin_memcpy(to + index, from + index, sizeof(float) * (count - index));
+  if (count < kLanes) {
+    __builtin_memcpy(to, from, sizeof(float) * count);
+    return;
+  }
+  const int last = count - kLanes;  // this vector may overlap the one before it
+  for (int index = 0; index < last; index += kLanes) store(to + index, load<kLanes>(from + index));
+  store(to + last, load<kLanes>(from + last));
 }
 
 FASTDETR_INLINE void clear(Floats* vectors, int64_t count) { __builtin_memset(vectors, 0, sizeof(Floats) * count); }
