@@ -7,20 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fastdetr.losses.core import (
-    NAMED_CLASS_LOSSES,
-    Layer,
-    LossCore,
-    Losses,
-    LossNames,
-    given_index_pairs,
-    mean_num_boxes,
-    named_losses,
-)
+from fastdetr.losses.core import LossCore, mean_num_boxes
+from fastdetr.losses.layers import Layer, given_index_pairs
 from fastdetr.losses.loss_methods import LossMethods
 from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_key
 from fastdetr.losses.outputs import check_all_known, find_layers, localisation_of
 from fastdetr.losses.point_masks import PointLoss
+from fastdetr.losses.scored import NAMED_CLASS_LOSSES, Losses, LossNames, named_losses
 from fastdetr.nn.stock import has_hooks
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.backends import on_host

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastdetr.losses.core import ScoredStack
+from fastdetr.losses.scored import ScoredStack
 
 
 def last_class_cardinality_error(stack: ScoredStack) -> Tensor:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastdetr.losses.core import NAMED_CLASS_LOSSES, Losses
 from fastdetr.losses.detr_masks import mask_losses
 from fastdetr.losses.matcher import Outputs, coords_key, coords_of, required_masks
 from fastdetr.losses.point_masks import PointLoss
+from fastdetr.losses.scored import NAMED_CLASS_LOSSES, Losses
 from fastdetr.reference import set_loss as reference
 from fastdetr.reference.class_loss import IOU_LOSSES, ClassLoss
 from fastdetr.reference.precision import at_least_fp32

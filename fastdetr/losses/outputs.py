@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.losses.core import Layer
+from fastdetr.losses.layers import Layer
 from fastdetr.losses.localisation import Edges, Localisation, Teacher
 from fastdetr.losses.matcher import Outputs, coords_key, coords_of
 from fastdetr.structures.targets import Targets

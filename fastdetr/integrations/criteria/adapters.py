@@ -8,8 +8,8 @@ from torch import nn
 from fastdetr.integrations.machinery.known_code import KnownCode, require_one
 from fastdetr.integrations.machinery.replacement import Replacement
 from fastdetr.integrations.machinery.swapping import CannotPatch, mix_in
-from fastdetr.losses.core import NAMED_CLASS_LOSSES
 from fastdetr.losses.matcher import HungarianMatcher, Outputs
+from fastdetr.losses.scored import NAMED_CLASS_LOSSES
 from fastdetr.nn.stock import has_hooks
 from fastdetr.structures.targets import TargetDicts
 

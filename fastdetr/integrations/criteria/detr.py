@@ -5,10 +5,11 @@ from typing import Any
 
 from fastdetr.integrations.criteria.adapters import CriterionAdapter, MatcherAdapter
 from fastdetr.integrations.machinery.known_code import KnownCode
-from fastdetr.losses.core import LossCore, Losses, LossNames, ScoredStack, mean_num_boxes, named_losses
+from fastdetr.losses.core import LossCore, mean_num_boxes
 from fastdetr.losses.logging_values import centre_and_size_l1, last_class_cardinality_error
 from fastdetr.losses.matcher import HungarianMatcher, Outputs
 from fastdetr.losses.outputs import find_layers
+from fastdetr.losses.scored import Losses, LossNames, ScoredStack, named_losses
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.structures.targets import TargetDicts, counts_of, packed
 

@@ -11,9 +11,11 @@ from fastdetr.integrations.criteria.transformers_criteria import accelerate_num_
 from fastdetr.integrations.machinery.known_code import KnownCode, require_one
 from fastdetr.integrations.machinery.replacement import Replacement, Replacer
 from fastdetr.integrations.machinery.swapping import CannotPatch, mix_in, trial_copy
-from fastdetr.losses.core import Layer, LossCore, Losses, LossNames, mean_num_boxes, named_losses
+from fastdetr.losses.core import LossCore, mean_num_boxes
+from fastdetr.losses.layers import Layer
 from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_of
 from fastdetr.losses.point_masks import PointLoss
+from fastdetr.losses.scored import Losses, LossNames, named_losses
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.backends import backend
 from fastdetr.structures.results import Assignment, Indices

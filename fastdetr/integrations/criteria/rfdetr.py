@@ -6,8 +6,10 @@ from torch import Tensor
 
 from fastdetr.integrations.criteria.adapters import CriterionAdapter, child_edit
 from fastdetr.integrations.machinery.known_code import KnownCode
-from fastdetr.losses.core import Layer, LossCore, Losses, LossNames, mean_num_boxes, named_losses
+from fastdetr.losses.core import LossCore, mean_num_boxes
+from fastdetr.losses.layers import Layer
 from fastdetr.losses.matcher import HungarianMatcher, Outputs
+from fastdetr.losses.scored import Losses, LossNames, named_losses
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.structures.targets import TargetDicts, packed
 

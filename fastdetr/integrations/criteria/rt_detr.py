@@ -7,9 +7,10 @@ import torch
 
 from fastdetr.integrations.criteria.adapters import CriterionAdapter, MatcherAdapter
 from fastdetr.integrations.machinery.known_code import KnownCode
-from fastdetr.losses.core import NAMED_CLASS_LOSSES, LossCore, Losses, LossNames, mean_num_boxes, named_losses
+from fastdetr.losses.core import LossCore, mean_num_boxes
 from fastdetr.losses.matcher import HungarianMatcher, Outputs
 from fastdetr.losses.outputs import denoising_layers, find_layers, localisation_of
+from fastdetr.losses.scored import NAMED_CLASS_LOSSES, Losses, LossNames, named_losses
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.structures.results import Indices
 from fastdetr.structures.targets import TargetDicts, packed

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdetr.losses.core import Layer, LossCore, Losses, LossNames, local_num_boxes, mean_num_boxes, named_losses
+from fastdetr.losses.core import LossCore, local_num_boxes, mean_num_boxes
+from fastdetr.losses.layers import Layer
 from fastdetr.losses.localisation import Localisation
 from fastdetr.losses.matcher import HungarianMatcher, Outputs
 from fastdetr.losses.outputs import denoising_pairs, edges_of
+from fastdetr.losses.scored import Losses, LossNames, named_losses
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.constants import constant
 from fastdetr.structures.targets import TargetDicts, Targets, counts_of, packed

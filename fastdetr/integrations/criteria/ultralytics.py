@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from fastdetr.integrations.criteria.adapters import adapt, child_edit
 from fastdetr.integrations.machinery.known_code import KnownCode
 from fastdetr.integrations.machinery.replacement import Replacement
-from fastdetr.losses.core import Layer, LossCore, Losses
+from fastdetr.losses.core import LossCore
+from fastdetr.losses.layers import Layer
 from fastdetr.losses.matcher import HungarianMatcher
 from fastdetr.losses.outputs import denoising_pairs
 from fastdetr.losses.scalars import separate_scalars
+from fastdetr.losses.scored import Losses
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.constants import constant
 from fastdetr.structures.targets import Targets, packed
