@@ -1,8 +1,9 @@
-"""Writes the tables and plots of docs/performance.md from results/*.csv."""
+"""Writes the tables and the plot of docs/performance.md from results/*.csv."""
 
 import csv
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import targets
 import tyro
@@ -10,22 +11,43 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/performance.md"
-MARKER = "<!-- benchmarks/report.py writes everything below. -->"
-OUR_VARIANTS = ("fastdetr", "reference backend", "all queries")
-SECTIONS = {
-    "inference": "Inference",
-    "training_step": "Training step",
-    "criterion": "Matcher and criterion, forward and backward",
-    "linear_assignment": "Solver",
-    "match_cost": "Matching cost",
-    "attention": "Attention, forward and backward",
-    "add_layer_norm": "Dropout + add + LayerNorm, forward and backward",
-    "bias_relu": "ReLU + dropout, forward and backward",
-    "patched_loss": "transformers' loss step, patched",
-    "retinanet_loss": "RetinaNet's assignment and loss",
-    "detector": "Detectors, from pixels to detections",
-    "loader": "Data loading, per image",
-    "interface": "Commands and calls, start-up included",
+START = "<!-- benchmarks/report.py writes from here -->"
+END = "<!-- to here. -->"
+
+
+class Line(NamedTuple):
+    """A line of a table, for each workload that matches. The title may use the pattern's groups."""
+
+    title: str
+    workloads: str  # a regular expression for "op workload"
+    against: str = "transformers( channels-last)?$"  # one for providers; the fastest that ran counts
+    ours: str = "fastdetr"
+
+
+TABLES = {
+    "Whole steps": [
+        Line(r"DETR-R50 training, batch \1", r"training_step batch (\d+)"),
+        Line("DETR-R50 training of the mask head, batch 1", "training_step masks batch 1"),
+        Line(r"DETR-R50 inference, 800x1066, batch \1", r"inference 800x1066 batch (\d+)"),
+        Line(r"Patched \1, \2, batch \3", r"patched_model (.*) (\d+x\d+) batch (\d+)"),
+    ],
+    "Losses and ops, forward and backward": [
+        Line(r"DETR's matcher and criterion, batch \1", r"criterion detr batch (2|32) trained"),
+        Line("Patched RT-DETRv2 loss, batch 8", "patched_loss rt_detr batch 8"),
+        Line("Patched D-FINE loss, batch 8", "patched_loss d_fine batch 8"),
+        Line("Patched Mask2Former loss, batch 2", "patched_loss mask2former instances batch 2"),
+        Line(r"[A loss of your own](own-loss.md), batch \1", "own_loss batch (8|32)", "torch"),
+        Line("RetinaNet's assignment and loss", "retinanet_loss 200000 anchors 7 targets", "torchvision"),
+        Line(r"Deformable attention, \2's \1", r"deformable_attention (\w+) (Deformable DETR) batch 2", "(?!fastdetr)"),
+        Line("Attention with padding and dropout", "attention self batch 2", "torch"),
+        Line("Assignment for DINO, batch 8", "linear_assignment dino batch 8 trained", "(?!fastdetr)"),
+        Line("Assignment, 208 problems of 300x300", "linear_assignment uniform 208 of 300x300", "(?!fastdetr)"),
+    ],
+    "Inference on a CPU beside the inference engines": [
+        Line(r"DETR-R50, \1", r"inference (\d+x\d+) batch 1", "onnxruntime"),
+        Line(r"DETR-R50, \1", r"inference (\d+x\d+) batch 1", "openvino fp32"),
+        Line(r"DETR-R50, \1, bf16", r"inference (\d+x\d+) batch 1", "openvino bf16", ours="fastdetr bf16"),
+    ],
 }
 
 
@@ -34,6 +56,7 @@ def table(header, rows):
 
 
 def read(path):
+    """The rows by "op workload", and then by provider."""
     workloads = {}
     for row in csv.DictReader(path.read_text().splitlines()):
         workloads.setdefault(f"{row['op']} {row['workload']}", {})[row["provider"]] = row
@@ -52,92 +75,66 @@ def figure(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def fastest_other(rows):
-    others = [row for provider, row in rows.items() if not provider.startswith(OUR_VARIANTS)]
-    return min(others, key=time_of, default=None)
+def comparisons(lines, workloads):
+    """Yields a title, our row and the fastest peer's for each line that has been measured."""
+    for line in lines:
+        for name, rows in workloads.items():
+            match = re.fullmatch(line.workloads, name)
+            peers = [row for provider, row in rows.items() if re.match(line.against, provider)]
+            if match and peers and line.ours in rows:
+                yield match.expand(line.title), rows[line.ours], min(peers, key=time_of)
 
 
-def section(op, chosen):
-    """One column per provider; a package's many solver variants show as their fastest."""
-
-    def column(provider):
-        return provider.split()[0] if provider.startswith("lapx") else provider
-
-    columns = list(dict.fromkeys(column(provider) for rows in chosen for provider in rows))
-    heavy = op in ("inference", "training_step", "retinanet_loss")
-    lines = []
-    for rows in chosen:
-        cells = []
-        for name in columns:
-            row = min((row for provider, row in rows.items() if column(provider) == name), key=time_of, default=None)
-            cells.append(
-                ""
-                if row is None
-                else figure(time_of(row))
-                + (f" ({float(row['peak_mb']):,.0f} MB, {float(row['warm_up_s']):.1f} s)" if heavy else "")
-            )
-        other, ours = fastest_other(rows), rows["fastdetr"]
-        lines.append([ours["workload"], *cells, f"{time_of(other) / time_of(ours):.2f}x" if other else ""])
-    header = ["Workload", *columns, "Against the fastest other"]
-    width = len(header) - (not any(line[-1] for line in lines))
-    units = "Milliseconds (peak memory, warm-up time)." if heavy else "Milliseconds."
-    return f"### {SECTIONS[op]}\n\n{units}\n\n{table(header[:width], [line[:width] for line in lines])}"
+def cells(title, ours, theirs):
+    speed = time_of(theirs) / time_of(ours)
+    shown_speed = f"{speed:.2f}x" if speed < 3 else f"{speed:.1f}x"
+    return title, figure(time_of(ours)), theirs["provider"], figure(time_of(theirs)), shown_speed
 
 
-def bars(values, label, path):
-    plot = Figure((7, 1 + 0.3 * len(values)), layout="constrained")
+def bars(speeds, path):
+    plot = Figure((8, 1 + 0.3 * len(speeds)), layout="constrained")
     axes = plot.subplots()
-    axes.bar_label(
-        axes.barh(list(values), list(values.values()), log=True),
-        [figure(value) for value in values.values()],
-        padding=2,
-    )
+    drawn = axes.barh(list(speeds), list(speeds.values()), log=True)
+    axes.bar_label(drawn, [f"{speed:.2f}x" for speed in speeds.values()], padding=2)
     axes.invert_yaxis()
-    axes.set(xlabel=label, xmargin=0.12)
+    axes.set(xlabel="speed against transformers", xmargin=0.15)
+    axes.set_xlim(left=1)
     path.parent.mkdir(exist_ok=True)
     plot.savefig(path, dpi=90)
-    return f"![{label}](plots/{path.name})\n"
-
-
-def targets_table(workloads, gpu):
-    return table(["Target", "Goal", "Measured", ""], targets.rows_for(workloads, gpu))
+    return f"![Whole steps against transformers](plots/{path.name})\n"
 
 
 def device_report(path):
-    workloads = {name: rows for name, rows in read(path).items() if "fastdetr" in rows}
+    workloads = read(path)
     every_row = [row for rows in workloads.values() for row in rows.values()]
     versions = dict.fromkeys(version.replace("=", " ") for row in every_row for version in row["versions"].split())
     parts = [
         f"## {every_row[0]['device']}\n",
-        f"From [{path.name}](../benchmarks/results/{path.name}), with {', '.join(versions)}.\n",
+        f"Every row is in [{path.name}](../benchmarks/results/{path.name}). It was run with {', '.join(versions)}.\n",
     ]
-    parts.append(targets_table(workloads, is_gpu(workloads)))
-    headline = r"inference 800|training_step (batch|masks)|(criterion|linear_assignment) detr .*trained"
-    headline += "|linear_assignment uniform|retinanet_loss 200000"
-    gains = {
-        name: time_of(other) / time_of(rows["fastdetr"])
-        for name, rows in workloads.items()
-        if re.match(headline, name) and (other := fastest_other(rows))
-    }
-    parts.append(bars(gains, "speed against the fastest other provider", PAGE.parent / "plots" / f"{path.stem}.png"))
-    for op in SECTIONS:
-        if chosen := [rows for rows in workloads.values() if rows["fastdetr"]["op"] == op]:
-            parts.append(section(op, chosen))
-        if chosen and op == "detector":
-            times = {rows["fastdetr"]["workload"]: time_of(rows["fastdetr"]) for rows in chosen}
-            parts.append(bars(times, "milliseconds per image", PAGE.parent / "plots" / f"{path.stem}-detectors.png"))
+    for heading, lines in TABLES.items():
+        compared = list(comparisons(lines, workloads))
+        if compared:
+            header = [heading, "Ours, ms", "Against", "Theirs, ms", "Speed"]
+            parts.append(table(header, [cells(*comparison) for comparison in compared]))
+        if compared and heading == "Whole steps":
+            speeds = {title: time_of(theirs) / time_of(ours) for title, ours, theirs in compared}
+            parts.append(bars(speeds, PAGE.parent / "plots" / f"{path.stem}.png"))
     return "\n".join(parts)
 
 
 def main(results: Path = HERE / "results", targets_only: bool = False) -> None:
+    """With `targets_only` it prints which goals the results meet, and writes nothing."""
     files = [path for path in sorted(results.glob("*.csv")) if not path.name.startswith("simulated-gpu")]
     if targets_only:
-        print("\n".join(f"{path.stem}\n\n{targets_table(read(path), is_gpu(read(path)))}" for path in files))
+        for path in files:
+            workloads = read(path)
+            goals = table(["Target", "Goal", "Measured", ""], targets.rows_for(workloads, is_gpu(workloads)))
+            print(f"{path.stem}\n\n{goals}")
         return
-    parts = [device_report(path) for path in files]
-    if not any(is_gpu(read(path)) for path in files):
-        parts.append(f"## H100\n\n{targets_table({}, gpu=True)}")
-    PAGE.write_text(PAGE.read_text().partition(MARKER)[0] + MARKER + "\n\n" + "\n".join(parts))
+    page = PAGE.read_text()
+    tables = "\n".join(device_report(path) for path in files)
+    PAGE.write_text(f"{page.partition(START)[0]}{START}\n\n{tables}\n{END}{page.partition(END)[2]}")
 
 
 if __name__ == "__main__":

@@ -32,10 +32,9 @@ TARGETS = [
         2,
     ),
     Target("Matching cost against `torch.compile`", "match_cost", "torch compiled", None, 2),
-    *(
-        Target(f"Criterion, batch {n}, against transformers", f"criterion detr batch {n} ", "transformers", 6, 20)
-        for n in (2, 8, 32)
-    ),
+    Target("Criterion, batch 2 and 8, against transformers", "criterion detr batch [28] ", "transformers", None, 20),
+    Target("Criterion, batch 32, against transformers", "criterion detr batch 32 ", "transformers", 10, 20),
+    Target("A loss of your own against the per-layer version", "own_loss", "torch", 3, None),
     Target("Criterion with focal cost and groups against rfdetr", "criterion rfdetr", "rfdetr", None, 2),
     Target("Attention against the best SDPA backend", "attention", "torch( sdpa.*)?$", None, 2),
     Target("Attention against FlashAttention-2 on packed tokens", "attention", "torch flash", None, 1.2),
@@ -85,7 +84,8 @@ TARGETS = [
         for n in (2, 8, 32)
     ),
     Target("Patched Mask2Former loss", "patched_loss mask2former", "transformers", 2, 5),
-    Target("Patched RT-DETR loss", "patched_loss rt_detr", "transformers", 2, None),
+    Target("Patched RT-DETRv2 loss", "patched_loss rt_detr", "transformers", 4, 10),
+    Target("Patched D-FINE loss", "patched_loss d_fine", "transformers", 3, 10),
     Target("Patched DETR inference", "inference 800x1066 batch 1$", "transformers$", 1.2, None, PATCH),
     Target("Patched DETR training step, batch 2", "training_step batch 2$", "transformers$", None, 2, PATCH),
     Target("Mask training step against transformers", "training_step masks", EAGER, 3, None),

@@ -100,7 +100,7 @@ class KnownCode:
             differences.append(
                 (len(fingerprint.digests ^ known), fingerprint.digests - known or known - fingerprint.digests)
             )
-        _, nearest = min(differences, key=lambda difference: difference[0], default=(0, fingerprint.digests))
+        _, nearest = min(differences, key=lambda difference: difference[0], default=(0, set(self.entries)))
         return sorted({digest.partition(":")[0] for digest in nearest})
 
     def _judge(self, owner: Owner) -> _Verdict:
