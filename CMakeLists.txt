@@ -16,6 +16,7 @@ Python_add_library(_native MODULE WITH_SOABI
   csrc/assignment/cpu_solver.cpp
   csrc/convolution/winograd.cpp
   csrc/deformable_attention/dispatch.cpp
+  csrc/match_cost/costs.cpp
   csrc/sigmoid_loss/negatives.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
 
@@ -34,6 +35,7 @@ function(add_instruction_set name)
     csrc/assignment/cpu_worker.cpp
     csrc/convolution/winograd_task.cpp
     csrc/deformable_attention/task.cpp
+    csrc/match_cost/costs_task.cpp
     csrc/sigmoid_loss/negatives_task.cpp)
   target_compile_options(${name} PRIVATE -fno-trapping-math -ffp-contract=fast ${ARGN})
   target_link_libraries(_native PRIVATE ${name})

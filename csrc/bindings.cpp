@@ -6,6 +6,7 @@
 #include "common/instruction_sets.h"
 #include "convolution/winograd.h"
 #include "deformable_attention/problem.h"
+#include "match_cost/costs.h"
 #include "sigmoid_loss/negatives.h"
 
 namespace py = pybind11;
@@ -61,6 +62,15 @@ void mix_winograd_filters(uintptr_t weight, uintptr_t filters, int64_t channels,
 void winograd_convolve(std::array<uintptr_t, 4> at, std::array<int64_t, 5> n, int threads, const std::string& set) {
   winograd::convolve({floats(at[0]), floats(at[1]), floats(at[2]), floats(at[3]), n[0], n[1], n[2], n[3], n[4]},
                      {threads, check_signals}, set);
+}
+
+// Addresses and sizes in the order of match_cost::Costs.
+void fill_match_cost(std::array<uintptr_t, 6> at, std::array<int64_t, 5> n, bool focal, float cost_class, float cost_l1,
+                     float cost_giou, float alpha, float gamma, float iou_eps, int threads, const std::string& set) {
+  const auto integers = [](uintptr_t address) { return reinterpret_cast<const int64_t*>(address); };
+  match_cost::fill({floats(at[0]), floats(at[1]), integers(at[2]), floats(at[3]), integers(at[4]), floats(at[5]), n[0],
+                    n[1], n[2], n[3], n[4], focal, cost_class, cost_l1, cost_giou, alpha, gamma, iou_eps},
+                   {threads, check_signals}, set);
 }
 
 void score_negatives(uintptr_t logits, uintptr_t sums, uintptr_t slopes, int64_t rows, int64_t classes, float weight,
@@ -120,6 +130,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("solve_on_cpu", &solve_batch_on_cpu, py::call_guard<py::gil_scoped_release>());
   module.def("mix_winograd_filters", &mix_winograd_filters, py::call_guard<py::gil_scoped_release>());
   module.def("winograd_convolve", &winograd_convolve, py::call_guard<py::gil_scoped_release>());
+  module.def("match_cost", &fill_match_cost, "addresses"_a, "sizes"_a, "focal"_a, "cost_class"_a, "cost_l1"_a,
+             "cost_giou"_a, "alpha"_a, "gamma"_a, "iou_eps"_a, "threads"_a, "instruction_set"_a,
+             py::call_guard<py::gil_scoped_release>());
   module.def("score_negatives", &score_negatives, "logits"_a, "sums"_a, "slopes"_a, "rows"_a, "classes"_a, "weight"_a,
              "gamma"_a, "focus_is_constant"_a, "threads"_a, "instruction_set"_a,
              py::call_guard<py::gil_scoped_release>());

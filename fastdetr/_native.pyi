@@ -55,6 +55,20 @@ def mix_winograd_filters(weight: int, filters: int, channels: int, features: int
 def winograd_convolve(
     addresses: Sequence[int], sizes: Sequence[int], threads: int, instruction_set: str, /
 ) -> None: ...
+def match_cost(
+    *,
+    addresses: Sequence[int],
+    sizes: Sequence[int],
+    focal: bool,
+    cost_class: float,
+    cost_l1: float,
+    cost_giou: float,
+    alpha: float,
+    gamma: float,
+    iou_eps: float,
+    threads: int,
+    instruction_set: str,
+) -> None: ...
 def score_negatives(
     *,
     logits: int,

@@ -1,35 +1,20 @@
 // One thread's rows. Built once per instruction set.
-#include "common/floats.h"
+#include "common/sigmoid.h"
 #include "sigmoid_loss/negatives.h"
 
 namespace fastdetr::sigmoid_loss {
 namespace {
-
-// log(1 + x) for x in [0, 1], as 2 atanh(s) with s = x / (2 + x), which is at most 1/3.
-FASTDETR_INLINE Floats log_one_plus(Floats x) {
-  const Floats s = x / (2 + x);
-  Floats series = {};
-#pragma GCC unroll 7
-  for (int power = 13; power > 0; power -= 2) series = 1.0f / power + series * (s * s);
-  return 2 * s * series;
-}
 
 struct Scored {
   Floats loss, slope;
 };
 
 FASTDETR_INLINE Scored score_vector(const Negatives& negatives, Floats x) {
-  const Floats zero = {};
-  const Floats tail = exp_nonpositive(x > 0 ? -x : x);
-  const Floats log_tail = log_one_plus(tail);
-  const Floats larger = 1 / (1 + tail);
-  const Floats p = x > 0 ? larger : tail * larger;
-  const Floats not_p = x > 0 ? tail * larger : larger;
-  const Floats softplus = (x > 0 ? x : zero) + log_tail;
-  const Floats log_p = (x > 0 ? zero : x) - log_tail;
-  const Floats focus = negatives.weight * exp_nonpositive(negatives.gamma * log_p);
+  const Sigmoid s = sigmoid(x);
+  const Floats softplus = -s.log_not_p;
+  const Floats focus = negatives.weight * exp_nonpositive(negatives.gamma * s.log_p);
   const float growth = negatives.focus_is_constant ? 0 : negatives.gamma;
-  return {focus * softplus, focus * (p + growth * not_p * softplus)};
+  return {focus * softplus, focus * (s.p + growth * s.not_p * softplus)};
 }
 
 FASTDETR_INLINE float sum(const float* values, int64_t count) {

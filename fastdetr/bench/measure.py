@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import random
 import re
 import statistics
 import time
@@ -96,12 +97,15 @@ def synchronised(call: Call, device: torch.device) -> Call:
 
 def _in_turn(calls: dict[str, Call], device: torch.device, seconds: float) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in calls}
-    waiting_calls = {name: synchronised(call, device) for name, call in calls.items()}
+    turns = [(name, synchronised(call, device)) for name, call in calls.items()]
+    order = random.Random(0)
     deadline = time.perf_counter() + seconds * len(calls)
     for rounds in range(_MOST_ROUNDS):
         if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        for name, call in waiting_calls.items():
+        if len(turns) > 2:  # or the same one would always follow the slowest, and find the caches coldest
+            order.shuffle(turns)
+        for name, call in turns:
             started = time.perf_counter()
             call()
             times[name].append(time.perf_counter() - started)

@@ -1,33 +1,28 @@
-"""The matching cost on a CPU: only the real targets, a few at a time, so that the temporaries stay in cache."""
+"""Launches the C++ matching cost, in csrc/match_cost."""
 
 import torch
 from torch import Tensor
 
-from fastdetr.reference.match_cost import Inputs, pair_cost
-from fastdetr.reference.precision import at_least_fp32
-
-_PAIRS_THAT_FIT_IN_CACHE = 1 << 16
+from fastdetr.reference.match_cost import Inputs
+from fastdetr.runtime.installation import cpu_instruction_set
 
 
-def match_cost(inputs: Inputs) -> Tensor:
-    """Gives the reference's result, for targets that are known to be valid."""
-    layers, images, queries, _ = inputs.logits.shape
-    capacity = inputs.labels.shape[1]
-    scores = at_least_fp32(inputs.logits)
-    if not inputs.focal:
-        scores = scores.softmax(-1)
-    # With the coordinate outermost in memory, every operation runs over dense rows of queries.
-    predicted = at_least_fp32(inputs.coords).movedim(3, 0).contiguous()
-    cost = scores.new_zeros(layers, images, capacity, queries)
+def forward(inputs: Inputs, cost: Tensor) -> None:
+    """Fills the fp32 costs [L, B, T, Q]."""
+    from fastdetr import _native
 
-    real_targets = (torch.arange(capacity) < inputs.counts[:, None]).nonzero()
-    step = max(1, _PAIRS_THAT_FIT_IN_CACHE // max(1, layers * queries))
-    for some_targets in real_targets.split(step):
-        image, slot = some_targets.unbind(1)
-        label_scores = scores.transpose(2, 3)[:, image, inputs.labels[image, slot]]
-        own_predicted = predicted.index_select(2, image).movedim(0, 3)
-        truth = inputs.target_coords[image, slot, None]
-        cost.flatten(1, 2).index_copy_(
-            1, image * capacity + slot, pair_cost(inputs, label_scores, own_predicted, truth)
-        )
-    return cost
+    predictions = [inputs.logits.float().contiguous(), inputs.coords.float().contiguous()]
+    targets = [inputs.labels.contiguous(), inputs.target_coords.contiguous(), inputs.counts.contiguous()]
+    _native.match_cost(
+        addresses=[tensor.data_ptr() for tensor in (*predictions, *targets, cost)],
+        sizes=[*inputs.logits.shape, inputs.labels.shape[1]],
+        focal=inputs.focal,
+        cost_class=inputs.cost_class,
+        cost_l1=inputs.cost_l1,
+        cost_giou=inputs.cost_giou,
+        alpha=inputs.alpha,
+        gamma=inputs.gamma,
+        iou_eps=inputs.iou_eps,
+        threads=torch.get_num_threads(),
+        instruction_set=cpu_instruction_set(),
+    )

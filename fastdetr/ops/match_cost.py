@@ -57,6 +57,8 @@ def match_cost(
         fp32 [..., B, Q, T] without a gradient, stored target-major, and zero past each image's count.
     """
     check_choice("class_cost", class_cost, CLASS_COSTS)
+    if gamma < 0:
+        raise ValueError(f"gamma must be at least 0, got {gamma}")
     check_predictions(logits, coords, targets)
     if on_host(logits):
         object_classes = logits.shape[-1] - int(class_cost == "softmax")
@@ -83,10 +85,17 @@ def _declines(inputs: Inputs) -> str | None:
     return unsupported_dtype(inputs.logits, inputs.coords)
 
 
-@launched_by("match_cost", "fastdetr.kernels.match_cost.forward")
-def _forward(inputs: Inputs) -> Tensor:
+def _allocate(inputs: Inputs) -> Tensor:
     layers, images, queries, _ = inputs.logits.shape
     return inputs.logits.new_empty(layers, images, inputs.labels.shape[1], queries, dtype=torch.float32)
+
+
+_kernel = launched_by("match_cost", "fastdetr.kernels.match_cost.forward")(_allocate)
+_native = launched_by("match_cost_cpu", cpu.forward)(_allocate)
+
+
+def _on_cpu(inputs: Inputs) -> Tensor:
+    return reference.match_cost(inputs) if _declines(inputs) else _native(inputs)
 
 
 def _sample(
@@ -125,8 +134,9 @@ def _samples() -> Iterator[Sample]:
 OP: Op[Inputs, Tensor] = Op(
     name="match_cost",
     reference=reference.match_cost,
-    kernel=_forward,
-    cpu=cpu.match_cost,
+    kernel=_kernel,
+    cpu=_on_cpu,
+    cpu_is_native=True,
     samples=_samples,
     declines=_declines,
 )

@@ -32,14 +32,14 @@ def match_cost(inputs: Inputs) -> Tensor:
     scores = logits if inputs.focal else logits.softmax(-1)
     label_scores = scores.transpose(2, 3).gather(2, labels[None, :, :, None].expand(layers, -1, -1, queries))
     predicted = at_least_fp32(inputs.coords)[:, :, None]
-    cost = pair_cost(inputs, label_scores, predicted, inputs.target_coords[:, :, None])
+    cost = _pair_cost(inputs, label_scores, predicted, inputs.target_coords[:, :, None])
 
     is_padding = torch.arange(labels.shape[1], device=labels.device) >= inputs.counts[:, None]
     cost = cost.masked_fill((labels != inputs.labels)[..., None], torch.nan)
     return cost.masked_fill(is_padding[..., None], 0).contiguous()
 
 
-def pair_cost(inputs: Inputs, label_scores: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
+def _pair_cost(inputs: Inputs, label_scores: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
     """Returns the cost [...] of pairs with coords [..., 4].
 
     `label_scores` [...] are the logits of the pairs' labels for the focal cost, and otherwise their probabilities.
