@@ -34,6 +34,18 @@ def pixel_decoder(model, pixels, targets):
     return sum((output - 0.5).square().mean() for output in (outputs.mask_features, *outputs.multi_scale_features))
 
 
+def segmentation(model, pixels, targets):
+    """Mask2Former's loss, with each target's box as its mask."""
+    centres = [(torch.arange(side, device=pixels.device) + 0.5) / side for side in pixels.shape[2:]]
+    masks = []
+    for target in targets:
+        x, y, width, height = target["boxes"].T[:, :, None]
+        in_rows = (centres[0] - y).abs() < height / 2
+        in_columns = (centres[1] - x).abs() < width / 2
+        masks.append((in_rows[:, :, None] & in_columns[:, None, :]).float())
+    return model(pixels, mask_labels=masks, class_labels=[target["labels"] for target in targets]).loss
+
+
 class Row(NamedTuple):
     name: str
     model: str  # a class of transformers, built from its default config with `settings`
@@ -46,6 +58,16 @@ class Row(NamedTuple):
 
 ROWS = [
     Row("Deformable DETR", "DeformableDetrForObjectDetection", (800, 1066), {"num_labels": 91, "auxiliary_loss": True}),
+    Row("RT-DETRv2", "RTDetrV2ForObjectDetection", (640, 640), {"num_labels": 91}),
+    Row("D-FINE", "DFineForObjectDetection", (640, 640), {"num_labels": 91}),
+    Row(
+        "Mask2Former",
+        "Mask2FormerForUniversalSegmentation",
+        (384, 384),
+        {"num_labels": 91},
+        modes=("training",),
+        call=segmentation,
+    ),
     Row(
         "Mask2Former pixel decoder",
         "Mask2FormerModel",

@@ -23,8 +23,11 @@ class Workspace:
         return Workspace, ()
 
     def zeros(self, *shape: int) -> Tensor:
-        """malloc hands large blocks back at once, and faulting them in again takes a tenth of a ResNet's time.
-        This keeps as many as were in use together, and lends one again when its tensor and all views are gone."""
+        """Returns fp32 zeros of this shape, in a block of memory that has been used before if one is free.
+
+        malloc hands large blocks back at once, and faulting them in again takes a tenth of a ResNet's time.
+        This keeps as many as were in use together, and lends one again when its tensor and all views are gone.
+        """
         size = math.prod(shape)
         try:
             block = self._free.pop()
@@ -56,9 +59,10 @@ def convolve(
             if conv not in workspace.winograd_filters:
                 workspace.winograd_filters[conv] = winograd.mixed_filters(weight)
             return winograd.convolve(x, workspace.winograd_filters[conv], bias)
-        shape = _output_shape(conv, x)
-        if 4 * math.prod(shape) >= _BYTES_WORTH_KEEPING:  # oneDNN cannot be told where to write, only where to add
-            shortcut = workspace.zeros(*shape).permute(0, 3, 1, 2)
+        images, channels, height, width = shape = output_shape(conv, x)
+        if x.element_size() * math.prod(shape) >= _BYTES_WORTH_KEEPING:
+            # oneDNN cannot be told where to write, only where to add.
+            shortcut = workspace.zeros(images, height, width, channels).permute(0, 3, 1, 2)
     return fused_convolution(
         x, weight, bias, _geometry(conv), shortcut=shortcut, relu=relu, overwrite_shortcut=workspace is not None
     )
@@ -69,11 +73,11 @@ def _geometry(conv: nn.Conv2d) -> Geometry:
     return Geometry(conv.padding, conv.stride, conv.dilation, conv.groups)
 
 
-def _output_shape(conv: nn.Conv2d, x: Tensor) -> tuple[int, ...]:
-    """[B, H, W, C]."""
+def output_shape(conv: nn.Conv2d, x: Tensor) -> tuple[int, ...]:
+    """The shape [B, N, h, w] of `conv(x)`."""
     padding = _geometry(conv).padding
     sides = []
     for axis in (0, 1):
         reach = conv.dilation[axis] * (conv.kernel_size[axis] - 1) + 1
         sides.append((x.shape[2 + axis] + 2 * padding[axis] - reach) // conv.stride[axis] + 1)
-    return len(x), *sides, conv.out_channels
+    return len(x), conv.out_channels, *sides

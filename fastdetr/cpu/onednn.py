@@ -51,6 +51,7 @@ def fused_convolution(
     arguments = weight, bias, *geometry
     if shortcut is None:
         return torch.ops.mkldnn._convolution_pointwise(x, *arguments, "relu" if relu else "none", [], "")
+    # The binary op and its factor, then the activation with its scalars and algorithm.
     epilogue: tuple[object, ...] = "add", None, "relu" if relu else None, [], ""
     if overwrite_shortcut:
         return torch.ops.mkldnn._convolution_pointwise_.binary(shortcut, x, *arguments, *epilogue)

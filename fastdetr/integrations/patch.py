@@ -11,20 +11,20 @@ from fastdetr.integrations import (
     deformable_layers,
     deformable_modules,
     deformable_sampling,
-    resnets,
+    linear,
     solver,
     torchvision_detectors,
 )
+from fastdetr.integrations.convolutions import networks
 from fastdetr.integrations.criteria import mask2former
 from fastdetr.integrations.criteria import replacers as criteria
 from fastdetr.integrations.machinery.replacement import Replacer
-from fastdetr.integrations.machinery.swapping import CannotPatch, host_class, is_ours
+from fastdetr.integrations.machinery.swapping import CannotPatch, is_ours
 from fastdetr.runtime.log import logger
 
 Module = TypeVar("Module", bound=nn.Module)
 # The first that succeeds wins, so those that change only a leaf beneath the host's own code come last.
 REPLACERS: list[Replacer] = [
-    *resnets.REPLACERS,
     *attention.REPLACERS,
     *deformable_layers.REPLACERS,
     *deformable_modules.REPLACERS,
@@ -33,6 +33,8 @@ REPLACERS: list[Replacer] = [
     *torchvision_detectors.REPLACERS,
     *deformable_sampling.REPLACERS,
     *solver.REPLACERS,
+    *networks.REPLACERS,
+    *linear.REPLACERS,
 ]
 
 
@@ -67,9 +69,7 @@ def patch(model: Module, *, only: str | Iterable[str] | None = None, skip: str |
     if not outcomes:
         among = "" if replacers == REPLACERS else f" among the parts {sorted(parts)}"
         raise ValueError(f"this {type(model).__name__} has nothing that fastdetr can replace{among}")
-    if "backbone" in parts and not hasattr(model, "patch_report"):
-        origin = host_class(model).__module__.partition(".")[0]
-        resnets.finish_layout(model, host_takes_channels_last=origin in ("transformers", "torchvision"))
+    networks.share_layout(model)
     report = [_line(outcome, count) for outcome, count in sorted(outcomes.items(), reverse=True)]
     report += [f"skipped {part}, as asked" for part in _all_parts() if part not in parts]
     model.patch_report = report  # type: ignore[assignment]

@@ -16,7 +16,10 @@ _PIXELS_PER_STEP = 1 << 22
 
 
 def mask_losses(outputs: Outputs, masks: Sequence[Tensor], indices: Indices) -> Tensor:
-    """Returns [2]: the focal and the dice loss, each summed over all pairs. No image's padding counts.
+    """Returns [2]: the focal and the dice loss, each summed over all pairs.
+
+    No padding counts if the outputs tell each image's part, by `mask_sizes` or `mask_source`. Otherwise the targets
+    are padded with background to the largest of them, as in the original.
 
     Args:
         outputs: One layer's, with `pred_masks` or `mask_source`.
@@ -24,12 +27,17 @@ def mask_losses(outputs: Outputs, masks: Sequence[Tensor], indices: Indices) -> 
         indices: The matcher's pairs.
     """
     sizes = [(mask.shape[1], mask.shape[2]) for mask in masks]
+    if "mask_sizes" not in outputs and "mask_source" not in outputs:
+        sizes = [(max(height for height, _ in sizes), max(width for _, width in sizes))] * len(sizes)
     sums = []
     for image, (queries, matched) in enumerate(indices):
         if len(queries) == 0:
             continue
         logits = masks_of(outputs, image, queries, sizes)
         truth = masks[image][matched.to(masks[image].device)].to(logits.device)
+        height, width = sizes[image]
+        if truth.shape[1:] != (height, width):
+            truth = F.pad(truth, (0, width - truth.shape[2], 0, height - truth.shape[1]))
         # Full-size maps are most of a step's memory, so only a few exist at a time.
         step = max(1, _PIXELS_PER_STEP // truth[0].numel())
         for some_logits, some_truth in zip(logits.split(step), truth.split(step), strict=True):

@@ -35,6 +35,7 @@ class DETRsegm(SetPredictor):
     def forward(self, samples: Images, *, lazy_masks: bool = False) -> ModelOutputs:
         """Returns DETR's outputs, with logits `pred_masks` [B, Q, H/4, W/4] and each image's part, `mask_sizes`.
 
+        Without `isolate_padding` there is no `mask_sizes`, so the losses count the padding as the original's do.
         With `lazy_masks` it adds `mask_source(image, queries)` in their place, which computes only what is asked.
         """
         samples = as_nested(samples)
@@ -72,6 +73,8 @@ class DETRsegm(SetPredictor):
             return outputs | {"mask_source": unpadded_masks_for}
         all_queries = torch.arange(decoded.shape[2], device=memory.device)
         masks = [masks_for(image, all_queries) for image in range(len(sizes))]
+        if not self.config.isolate_padding:
+            return outputs | {"pred_masks": torch.stack(masks)}
         height, width = features[0].tensors.shape[2:]
         padded = torch.stack([F.pad(mask, (0, width - mask.shape[2], 0, height - mask.shape[1])) for mask in masks])
         return outputs | {"pred_masks": padded, "mask_sizes": mask_sizes}

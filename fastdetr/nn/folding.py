@@ -1,4 +1,4 @@
-"""Convolution + frozen BatchNorm + ReLU as one convolution and one pass over its output.
+"""Convolution + frozen BatchNorm + shortcut + ReLU as one convolution and at most one pass over its output.
 
 The norm is folded into the live weights on every call, differentiably, so no copy can go stale.
 """
@@ -9,113 +9,122 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from fastdetr import ops
-from fastdetr.cpu.convolution import Workspace, convolve
+from fastdetr.cpu import convolution as cpu_convolution
 from fastdetr.cpu.onednn import has_fused_convolution, prefers_onednn
-from fastdetr.nn.stock import has_hooks, is_stock
+from fastdetr.nn.stock import is_stock
 from fastdetr.runtime.backends import current_backend
 
 
-class Unit(NamedTuple):
-    conv: Any
-    norm: Any
+class Affine(NamedTuple):
+    """What a BatchNorm with fixed statistics does to each channel: `x * scale + shift`."""
 
-    def is_foldable(self) -> bool:
-        plain_conv = is_stock(self.conv, nn.Conv2d) and self.conv.bias is None and self.conv.padding_mode == "zeros"
-        frozen = type(self.norm) is FrozenBatchNorm2d or getattr(self.norm, "is_frozen_norm", False)
-        return plain_conv and frozen and not has_hooks(self.norm)
+    scale: Tensor  # [C, 1, 1, 1], ready to multiply a convolution's weight
+    shift: Tensor  # [C]
 
 
 class Folded(NamedTuple):
+    """The weight and bias of a convolution that has absorbed its norm."""
+
     weight: Tensor
-    bias: Tensor
-    workspace: Workspace | None = None  # given by a model's only owner, so nobody else holds its activations
+    bias: Tensor | None
+    # Given by a model's only owner, so nobody else holds its activations.
+    workspace: cpu_convolution.Workspace | None = None
 
 
-Foldings = dict[nn.Module, Folded]
+def is_plain_convolution(module: Any) -> bool:
+    """Whether the module is an unmodified nn.Conv2d that pads with a given number of zeros."""
+    return is_stock(module, nn.Conv2d) and module.padding_mode == "zeros" and not isinstance(module.padding, str)
 
 
-def fold(units: Sequence[Unit]) -> Foldings:
-    """By convolution, for those that can be folded. All norms share the same few launches."""
-    units = [unit for unit in units if unit.is_foldable()]
-    if not units:
-        return {}
-    norms = [unit.norm for unit in units]
-    gain, bias, mean = [
-        torch.cat([getattr(norm, name) for norm in norms]) for name in ("weight", "bias", "running_mean")
-    ]
+def affines_of(norms: Sequence[Any]) -> list[Affine]:
+    """Returns what each of these BatchNorms does with its running statistics. They share the same few launches."""
+
+    def joined(vectors: list[Tensor]) -> Tensor:
+        vector = vectors[0] if len(vectors) == 1 else torch.cat(vectors)
+        return vector.to(torch.promote_types(vector.dtype, torch.float32))
+
     if all([norm.eps == norms[0].eps for norm in norms]):
-        variance = torch.cat([norm.running_var for norm in norms]) + norms[0].eps
+        variance = joined([norm.running_var for norm in norms]) + norms[0].eps
     else:
-        variance = torch.cat([norm.running_var + norm.eps for norm in norms])
-    scale = gain * variance.rsqrt()
-    sizes = [unit.conv.weight.shape[0] for unit in units]
-    scales, biases = scale[:, None, None, None].split(sizes), (bias - mean * scale).split(sizes)
-    return {unit.conv: Folded(unit.conv.weight * s, b) for unit, s, b in zip(units, scales, biases, strict=True)}
+        variance = joined([norm.running_var + norm.eps for norm in norms])
+    mean = joined([norm.running_mean for norm in norms])
+    scale = joined([norm.weight for norm in norms]) * variance.rsqrt()
+    shift = joined([norm.bias for norm in norms]) - mean * scale
+    sizes = [norm.weight.shape[0] for norm in norms]
+    return [Affine(*pair) for pair in zip(scale[:, None, None, None].split(sizes), shift.split(sizes), strict=True)]
 
 
-def conv_norm(unit: Unit, foldings: Foldings, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The result, and a bias that is still to be added: the next ReLU's pass does that for free."""
-    if unit.conv not in foldings:
-        return unit.norm(unit.conv(x)), None
-    folded = foldings[unit.conv]
-    return _convolve(unit.conv, x, folded, None, None, relu=False), folded.bias
+def fold(weight: Tensor, bias: Tensor | None, affine: Affine) -> Folded:
+    """Returns the weight and bias of one convolution that does the work of the given one and then of the norm."""
+    shift = affine.shift if bias is None else bias * affine.scale.flatten() + affine.shift
+    if _needs_grad(weight, affine.scale) or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return Folded((weight * affine.scale).to(weight.dtype), shift)
+    # One pass scales the weight, casts it and lays it out as the convolution will read it.
+    scaled = torch.empty_like(weight, dtype=convolution_dtype(weight), memory_format=torch.channels_last)
+    return Folded(torch.mul(weight, affine.scale, out=scaled), shift)
 
 
-def conv_norm_relu(
-    unit: Unit,
-    foldings: Foldings,
+def convolution_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype in which a convolution with this weight would run now."""
+    device = weight.device.type
+    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if is_cast and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
+
+
+def convolve(
+    conv: nn.Conv2d,
     x: Tensor,
+    folded: Folded,
+    *,
+    shortcut: Tensor | None = None,
+    relu: bool = False,
     keep: Tensor | None = None,
-    shortcut: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
-    """relu(norm(conv(x)) + shortcut), zero where `keep` [B, H, W] is False."""
-    residual, pending_bias = shortcut or (None, None)
+    """Computes conv(x) + bias + shortcut, perhaps followed by a ReLU.
+
+    Args:
+        conv: Gives the stride, padding, dilation and groups.
+        x: [B, C, H, W], best in channels-last memory.
+        folded: The weight and bias, in place of `conv`'s own.
+        shortcut: [B, N, h, w].
+        relu: Whether to end with a ReLU.
+        keep: Boolean [B, h, w]. The result is zero where it is False.
+
+    Returns:
+        [B, N, h, w].
+    """
+    weight, bias, workspace = folded
+    geometry = conv.stride, conv.padding, conv.dilation, conv.groups
     # On a CPU the convolution adds the bias itself. On a GPU that would be a pass of its own.
-    if unit.conv in foldings and x.is_cpu and current_backend() != "fused":
-        folded = foldings[unit.conv]
-        out = _convolve(unit.conv, x, folded, _sum(folded.bias, pending_bias), residual, relu=True)
-        return out if keep is None else out * keep[:, None]
-    out, bias = conv_norm(unit, foldings, x)
-    residual = None if residual is None else residual.permute(0, 2, 3, 1)
-    out = ops.bias_relu(out.permute(0, 2, 3, 1), _sum(bias, pending_bias), residual=residual, kept_rows=keep)
-    return out.permute(0, 3, 1, 2)
+    if relu and (not x.is_cpu or current_backend() == "fused"):
+        return _bias_relu(F.conv2d(x, weight, None, *geometry), bias, shortcut, keep)
+    if bias is not None:
+        bias = bias.to(weight.dtype)
+    if not _needs_grad(x, weight, bias, shortcut) and prefers_onednn(x) and has_fused_convolution():
+        out = cpu_convolution.convolve(conv, x, weight, bias, shortcut=shortcut, relu=relu, workspace=workspace)
+        return zero_outside(out, keep)
+    out = F.conv2d(x, weight, bias, *geometry)
+    if shortcut is not None:
+        out = out.add_(shortcut)
+    if relu:
+        out = out.relu_()
+    return zero_outside(out, keep)
 
 
-def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return first if second is None else second if first is None else first + second
+def zero_outside(maps: Tensor, keep: Tensor | None) -> Tensor:
+    """Returns the maps [B, C, H, W] with zeros where `keep` [B, H, W] is False."""
+    return maps if keep is None else maps * keep[:, None]
 
 
-def _convolve(
-    conv: nn.Conv2d, x: Tensor, folded: Folded, bias: Tensor | None, residual: Tensor | None, relu: bool
-) -> Tensor:
-    """conv(x) + bias + residual, and perhaps a ReLU."""
-    weight, _, workspace = folded
-    inputs = (x, weight, bias, residual)
-    needs_grad = torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in inputs])
-    if needs_grad or not prefers_onednn(x) or isinstance(conv.padding, str) or not has_fused_convolution():
-        out = F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-        out = out if residual is None else out.add_(residual)
-        return out.relu_() if relu else out
-    return convolve(conv, x, weight, bias, shortcut=residual, relu=relu, workspace=workspace)
+def _bias_relu(maps: Tensor, bias: Tensor | None, shortcut: Tensor | None, keep: Tensor | None) -> Tensor:
+    residual = None if shortcut is None else shortcut.permute(0, 2, 3, 1)
+    pixels = ops.bias_relu(maps.permute(0, 2, 3, 1), bias, residual=residual, kept_rows=keep)
+    return pixels.permute(0, 3, 1, 2)
 
 
-def residual_block(
-    path: Sequence[Unit], shortcut: Unit | None, foldings: Foldings, x: Tensor, keep: Tensor | None, side: Tensor
-) -> Tensor:
-    """`side` is the shortcut's input. With `keep`, whatever feeds a spatial convolution is zeroed
-    outside the images, as its own zero padding would be for each image alone."""
-    identity = (side, None) if shortcut is None else conv_norm(shortcut, foldings, side)
-    for index, unit in enumerate(path):
-        keep = subsample(keep, unit.conv.stride[0])
-        feeds = path[(index + 1) % len(path)].conv  # the next block starts like this one
-        last = index == len(path) - 1
-        x = conv_norm_relu(unit, foldings, x, keep if feeds.kernel_size != (1, 1) else None, identity if last else None)
-    return x
-
-
-def subsample(keep: Tensor | None, stride: int) -> Tensor | None:
-    """The region ceil(size / stride)."""
-    return keep if keep is None or stride == 1 else keep[:, ::stride, ::stride].contiguous()
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])

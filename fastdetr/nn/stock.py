@@ -5,23 +5,33 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 from torch.utils.checkpoint import checkpoint
 
 from fastdetr.cpu.linear import linear
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module would run a hook: its own, or one that is registered for all modules."""
     return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
     )
 
 
 def is_stock(module: nn.Module, kind: type) -> bool:
-    """Of exactly this class, with no hook and no replaced `forward`."""
+    """Whether the module is of exactly this class, with no hook and no replaced `forward`."""
     return type(module) is kind and not has_hooks(module) and "forward" not in module.__dict__
 
 
 def dropout_rate(module: nn.Dropout) -> float:
+    """The share that the module would drop now."""
     return module.p if module.training else 0.0
 
 
@@ -38,6 +48,7 @@ class Checkpointable:
     checkpointing = False
 
     def run(self, layer: Callable[..., Any], *inputs: Any) -> Any:
+        """Returns `layer(*inputs)`. With `checkpointing`, the layer keeps nothing for the backward pass."""
         if self.checkpointing and torch.is_grad_enabled():
             return checkpoint(layer, *inputs, use_reentrant=False)
         return layer(*inputs)

@@ -28,12 +28,14 @@ _CLASSES_OF_OTHER_DATA = 20
 def build_model(args: argparse.Namespace) -> tuple[Detector, nn.Module, dict[str, nn.Module]]:
     """Returns the model, criterion and postprocessors for the flags of the original main.py.
 
-    A flag that is missing takes the original's default. `num_classes` and `backbone_weights` (a Hub id, a file or
-    "none") are honoured if `args` has them.
+    The losses and gradients are the original's, so an image's padding affects its result. A flag that is missing
+    takes the original's default. Three more are honoured if `args` has them: `num_classes`, `backbone_weights` (a Hub
+    id, a file or "none"), and `isolate_padding=True`, which gives each image the result that it would have alone.
     """
     flags = {**_DEFAULT_FLAGS, **flags_of(vars(args))}
     flags["position_embedding"] = _OLD_POSITION_NAMES.get(flags["position_embedding"], flags["position_embedding"])
     classes = flags.get("num_classes") or COCO_CLASSES.get(flags["dataset_file"], _CLASSES_OF_OTHER_DATA)
+    flags["isolate_padding"] = bool(flags.get("isolate_padding"))
     config = ModelConfig.from_flags(flags, **class_settings(classes, bool(flags.get("masks"))))
     model = models.build(config)
     will_be_overwritten = flags.get("resume") or flags.get("frozen_weights")

@@ -70,3 +70,34 @@ def test_losses_and_detections_are_torchvisions(tmp_path, name, counts):
     real = expected[0]["labels"] > 0
     assert real.any()
     torch.testing.assert_close(decoded["scores"][:10], expected[0]["scores"][real][:10], atol=1e-4, rtol=0)
+
+
+EDITS = {
+    "a head's loss": lambda model, patch: patch.setattr(
+        model.head.regression_head, "compute_loss", lambda *_: torch.tensor(7.0, device=DEVICE)
+    ),
+    "the focal loss": lambda model, patch: patch.setattr(
+        detection.retinanet, "sigmoid_focal_loss", lambda logits, *_, **__: logits.abs().mean()
+    ),
+    "the matcher": lambda model, patch: patch.setattr(
+        type(model.proposal_matcher), "__call__", lambda _, ious: ious.argmax(0)
+    ),
+}
+
+
+@pytest.mark.parametrize("before_patching", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_retinanet_loss_is_kept(edit, before_patching, monkeypatch):
+    host = detection.RetinaNet(type("Backbone", (torch.nn.Identity,), {"out_channels": 4})(), 3).to(DEVICE)
+    patched = copy.deepcopy(host)
+    corner = 20 * torch.rand(30, 2, device=DEVICE)
+    anchors = [torch.cat([corner, corner + 20], 1)]
+    targets = [{"boxes": anchors[0][:2] + 2, "labels": torch.tensor([0, 2], device=DEVICE)}]
+    outputs = {"cls_logits": torch.randn(1, 30, 3).to(DEVICE), "bbox_regression": torch.randn(1, 30, 4).to(DEVICE)}
+    if not before_patching:
+        assert "fused focal loss" in "".join(fastdetr.patch(patched).patch_report)
+    for model in (host, patched):
+        EDITS[edit](model, monkeypatch)
+    if before_patching:
+        assert "left 1 RetinaNet (loss)" in "".join(fastdetr.patch(patched).patch_report)
+    torch.testing.assert_close(*[model.compute_loss(targets, outputs, anchors) for model in (patched, host)])

@@ -192,7 +192,7 @@ def test_attention_with_dropout_keeps_the_padding_mask():
     expected = model(**given).logits
     with fastdetr.backend("fused"):
         attention = fastdetr.patch(model.model.encoder)
-        assert "fused attention" in attention.patch_report[0]
+        assert "fused attention" in "".join(attention.patch_report)
         torch.testing.assert_close(model(**given | {"labels": None}).logits, expected, atol=1e-4, rtol=1e-4)
 
 

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -40,6 +41,21 @@ def test_an_image_does_not_depend_on_its_batch_or_padding(settings, backend):
                 torch.testing.assert_close(
                     together["pred_masks"][index, :, :height, :width], alone["pred_masks"][0], atol=1e-3, rtol=1e-4
                 )
+
+
+@pytest.mark.parametrize("sizes", [[(250, 260), (40, 33)], [(40, 33), (40, 33)]])
+def test_a_cpu_crops_much_padding_away_and_gets_the_same(sizes):
+    backbone = tiny_model().backbone
+    padded = NestedTensor.from_list([torch.randn(3, *size) for size in [*sizes, (256, 270)]])
+    batch = NestedTensor(padded.tensors[:2], padded.mask[:2])
+    with mock.patch.object(backbone[0].body, "forward", wraps=backbone[0].body.forward) as body:
+        (actual,) = backbone.features(batch)
+    assert [call.args[0].shape[2:] for call in body.call_args_list] == list(dict.fromkeys(sizes))
+    with fastdetr.backend("reference"):
+        (expected,) = backbone.features(batch)
+    assert torch.equal(actual.mask, expected.mask)
+    real = ~expected.mask[:, None]
+    torch.testing.assert_close(actual.tensors * real, expected.tensors * real, atol=1e-3, rtol=1e-4)
 
 
 def test_a_mask_with_a_hole_hides_those_tokens_as_for_the_image_alone():

@@ -159,6 +159,26 @@ def test_build_model_takes_the_originals_flags_and_an_imagenet_file(tmp_path):
     assert criterion.num_classes == 250 and not any(p.requires_grad for p in model.detr.parameters())
 
 
+def test_build_model_counts_the_padding_as_the_original_does_unless_asked():
+    from torchvision.ops import sigmoid_focal_loss
+
+    flags = TINY | dict(hidden_dim=128, nheads=8, masks=True, backbone_weights="none")
+    images = [torch.randn(3, 40, 90), torch.randn(3, 70, 50)]
+    targets = [
+        {"labels": torch.tensor([1]), "boxes": torch.full((1, 4), 0.4), "masks": image[:1] > 0} for image in images
+    ]
+    ours, _, _ = fastdetr.build_model(argparse.Namespace(**flags, isolate_padding=True))
+    model, criterion, _ = fastdetr.build_model(argparse.Namespace(**flags))
+    assert ours.config.isolate_padding and not model.config.isolate_padding
+
+    outputs = model(images)
+    matched = torch.cat([queries for queries, _ in criterion.matcher(outputs, targets)])
+    logits = torch.nn.functional.interpolate(outputs["pred_masks"][[0, 1], matched, None], (70, 90), mode="bilinear")
+    truth = NestedTensor.from_list([target["masks"].float() for target in targets]).tensors
+    expected = sigmoid_focal_loss(logits, truth, reduction="mean")
+    torch.testing.assert_close(criterion(outputs, targets)["loss_mask"], expected)
+
+
 @pytest.mark.parametrize("settings", [{}, dict(architecture="letr_coarse", position_embedding="learned")], ids=str)
 def test_onnx_takes_any_batch_and_size_with_a_mask(tmp_path, settings):
     import onnxruntime

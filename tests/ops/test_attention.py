@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,6 +100,19 @@ def test_the_cpu_path_for_large_inputs_is_the_reference(case, dropout_p, monkeyp
     for backend in ("auto", "reference"):
         torch.manual_seed(3)
         results.append(run(backend, inputs, dropout_p=dropout_p, **options))
+    assert_all_close(*results, atol=3e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+def test_a_detr_sized_call_on_a_cpu_skips_the_padding(dropout_p):
+    inputs = [torch.randn(2, 4, 260, 32) for _ in range(3)]
+    padding = torch.arange(260) >= torch.tensor([[260], [170]])
+    results = []
+    with mock.patch.object(cpu_attention, "_cropped", wraps=cpu_attention._cropped) as cropped:
+        for backend in ("auto", "reference"):
+            torch.manual_seed(3)
+            results.append(run(backend, inputs, dropout_p=dropout_p, key_padding_mask=padding))
+    assert cropped.call_count == 2
     assert_all_close(*results, atol=3e-5, rtol=1e-4)
 
 

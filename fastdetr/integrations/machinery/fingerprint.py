@@ -107,7 +107,7 @@ class Fingerprint:
             return
         self._code[function] = function.__code__
         self.files.add(function.__code__.co_filename)
-        tree = _syntax_tree(function.__code__)
+        tree = syntax_tree(function.__code__)
         if tree is None or wrappers > len(getattr(tree, "decorator_list", ())):
             self.digests.add(f"{function.__name__}:unreadable")
             return
@@ -229,7 +229,7 @@ def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def _syntax_tree(code: CodeType) -> ast.AST | None:
+def syntax_tree(code: CodeType) -> ast.AST | None:
     """None if there is no source, or if the file no longer holds the code that was imported from it."""
     linecache.checkcache(code.co_filename)
     trees, compiled = _parse("".join(linecache.getlines(code.co_filename)))
