@@ -17,7 +17,7 @@ from fastdetr.cpu.linear import linear
 from fastdetr.integrations.deformable_modules import TransformersReplacement, replace_whole, try_out, with_positions
 from fastdetr.integrations.machinery.known_code import KnownCode
 from fastdetr.integrations.machinery.replacement import Replacement, Replacer
-from fastdetr.nn.stock import apply_linear, dropout_rate, has_hooks, is_stock
+from fastdetr.nn.stock import apply_linear, dropout_rate, has_hooks, is_plain_linear, is_stock
 
 _BYPASSED = "a norm or dropout in it is replaced or has a hook"
 
@@ -39,7 +39,7 @@ class _AfterAttention(NamedTuple):
         return _add_and_normalise(self.feed_forward(tokens), tokens, self.final_norm, self.final_dropout)
 
     def feed_forward(self, tokens: Tensor) -> Tensor:
-        if not (is_stock(self.widen, nn.Linear) and _is_relu(self.activation) and is_stock(self.narrow, nn.Linear)):
+        if not (is_plain_linear(self.widen) and _is_relu(self.activation) and is_plain_linear(self.narrow)):
             hidden = self.activation(apply_linear(self.widen, tokens))
             return apply_linear(self.narrow, F.dropout(hidden, self.hidden_dropout))
         # Bound now, since a backward pass that runs this again must see the same weights.

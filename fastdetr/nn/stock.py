@@ -35,6 +35,23 @@ def dropout_rate(module: nn.Dropout) -> float:
     return module.p if module.training else 0.0
 
 
+class FastLinear:
+    """A mixin for nn.Linear, which gives its large products on a CPU to oneDNN."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        """Maps [..., N] to [..., M]."""
+        are_plain = type(input) is Tensor and type(self.weight) is nn.Parameter
+        if are_plain and input.is_cpu and not input.is_nested:
+            return linear(input, self.weight, self.bias)
+        return super().forward(input)  # type: ignore[misc]
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether the module is an unmodified nn.Linear, with or without `FastLinear`."""
+    kind = type(module)
+    return (kind is nn.Linear or kind.forward is FastLinear.forward) and is_stock(module, kind)
+
+
 def apply_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
     """Calls a linear layer, by the faster route if it is unmodified."""
     if is_stock(module, nn.Linear):
