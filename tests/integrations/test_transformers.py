@@ -141,7 +141,7 @@ def test_losses_and_gradients_stay(case, auxiliary_loss):
         backbone.register_forward_pre_hook(lambda _, given: (given[0].double(), *given[1:]))
         backbone.register_forward_hook(lambda _, __, levels: [(grid.float(), mask) for grid, mask in levels])
     report = "\n".join(assert_agree(model, given).patch_report)
-    assert "fused loss" in report and ("folded and channels-last" in report) == (case not in ("yolos", "lw"))
+    assert "fused loss" in report and ("folded and channels-last" in report) == (case != "yolos")
 
 
 def test_segmentation_keeps_its_own_mask_loss():

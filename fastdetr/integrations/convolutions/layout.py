@@ -68,7 +68,19 @@ def in_usual_layout(outputs: Any) -> Any:
     """Returns the outputs, which may be nested, with a contiguous copy of each channels-last map."""
     if not tree_any_only(Tensor, is_channels_last, outputs):
         return outputs
-    return tree_map_only(Tensor, lambda tensor: tensor.contiguous() if is_channels_last(tensor) else tensor, outputs)
+    return tree_map_only(Tensor, _contiguous_copy, outputs)
+
+
+def _contiguous_copy(tensor: Tensor) -> Tensor:
+    if not is_channels_last(tensor):
+        return tensor
+    if tensor.grad_fn is not None:  # or the gradient would keep the usual layout all down the residual sums
+        tensor.register_hook(_gradient_in_channels_last)
+    return tensor.contiguous()
+
+
+def _gradient_in_channels_last(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
 
 
 def images_in_channels_last(value: Any) -> Any:
