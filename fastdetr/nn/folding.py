@@ -38,8 +38,11 @@ def is_plain_convolution(module: Any) -> bool:
     return is_stock(module, nn.Conv2d) and module.padding_mode == "zeros" and not isinstance(module.padding, str)
 
 
-def affines_of(norms: Sequence[Any]) -> list[Affine]:
-    """Returns what each of these BatchNorms does with its running statistics. They share the same few launches."""
+def affines_of(norms: Sequence[Any], shift_dtype: torch.dtype | None = None) -> list[Affine]:
+    """Returns what each of these BatchNorms does with its running statistics. They share the same few launches.
+
+    The arithmetic is in fp32 or wider, and the shifts are then cast to `shift_dtype` if that is given.
+    """
 
     def joined(vectors: list[Tensor]) -> Tensor:
         vector = vectors[0] if len(vectors) == 1 else torch.cat(vectors)
@@ -52,6 +55,8 @@ def affines_of(norms: Sequence[Any]) -> list[Affine]:
     mean = joined([norm.running_mean for norm in norms])
     scale = joined([norm.weight for norm in norms]) * variance.rsqrt()
     shift = joined([norm.bias for norm in norms]) - mean * scale
+    if shift_dtype is not None:
+        shift = shift.to(shift_dtype)
     sizes = [norm.weight.shape[0] for norm in norms]
     return [Affine(*pair) for pair in zip(scale[:, None, None, None].split(sizes), shift.split(sizes), strict=True)]
 
@@ -102,7 +107,7 @@ def convolve(
     # On a CPU the convolution adds the bias itself. On a GPU that would be a pass of its own.
     if relu and (not x.is_cpu or current_backend() == "fused"):
         return _bias_relu(F.conv2d(x, weight, None, *geometry), bias, shortcut, keep)
-    if bias is not None:
+    if bias is not None and bias.dtype == torch.float32:
         bias = bias.to(weight.dtype)
     if not _needs_grad(x, weight, bias, shortcut) and prefers_onednn(x) and has_fused_convolution():
         out = cpu_convolution.convolve(conv, x, weight, bias, shortcut=shortcut, relu=relu, workspace=workspace)

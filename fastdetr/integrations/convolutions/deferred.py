@@ -11,7 +11,6 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdetr.cpu.convolution import output_shape
@@ -70,7 +69,8 @@ class _Convolution(NamedTuple):
 
     def merged(self, branch: "_Convolution") -> "_Convolution":
         assert self.folded.bias is not None and branch.folded.bias is not None
-        weight = self.folded.weight + F.pad(branch.folded.weight, (1, 1, 1, 1))
+        weight = self.folded.weight.clone()
+        weight[:, :, 1:2, 1:2].add_(branch.folded.weight)
         return self._replace(folded=Folded(weight, self.folded.bias + branch.folded.bias))
 
 
@@ -154,7 +154,8 @@ class _Run:
             return self._relu(value, child.inplace)
         convolution = value.open_convolution()
         if convolution is not None and is_fixed_norm(child):
-            folded = fold(convolution.folded.weight, convolution.folded.bias, self.affines.of(child))
+            weight, bias, _ = convolution.folded
+            folded = fold(weight, bias, self.affines.of(child, convolution_dtype(weight)))
             return Value(self, convolution._replace(folded=folded))
         wiring = wiring_of(child)
         if wiring is not None:

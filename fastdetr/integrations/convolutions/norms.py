@@ -23,10 +23,9 @@ class FrozenNorm(Replacement):
 
     def cannot_fuse(self: Any, x: Tensor) -> str | None:
         """Says why this call must run the host's code, or returns None."""
-        if x.dim() != 4 or self.eps <= 0 or self.weight.dtype not in (x.dtype, torch.float32):
+        dtypes = x.dtype, torch.promote_types(x.dtype, torch.float32)
+        if x.dim() != 4 or self.eps <= 0 or self.weight.dtype not in dtypes:
             return "PyTorch's batch norm does not take its input or its epsilon"
-        if x.dtype == torch.float64 and self.weight.dtype != x.dtype:
-            return "PyTorch's batch norm does not take its input"
         return None
 
     def fused_forward(self: Any, x: Tensor) -> Tensor:
@@ -101,19 +100,19 @@ class Affines:
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
-        self._computed: dict[nn.Module, Affine] | None = None
+        self._computed: dict[torch.dtype, dict[nn.Module, Affine]] = {}
 
-    def of(self, norm: Any) -> Affine:
-        """Returns the scale and shift of a norm for which `is_fixed_norm` holds."""
-        if self._computed is None:
+    def of(self, norm: Any, dtype: torch.dtype) -> Affine:
+        """Returns the scale and shift of a norm for which `is_fixed_norm` holds, for a convolution in `dtype`."""
+        if dtype not in self._computed:
             norms = [other for other in _norms_in(self._network) if other.weight.device == norm.weight.device]
-            self._computed = dict(zip(norms, _constant_affines(norms), strict=True)) if norms else {}
-        return self._computed.get(norm) or _constant_affines([norm])[0]
+            self._computed[dtype] = _constant_affines(norms, dtype) if norms else {}
+        return self._computed[dtype].get(norm) or _constant_affines([norm], dtype)[norm]
 
 
 @torch.no_grad()
-def _constant_affines(norms: list[Any]) -> list[Affine]:
-    return affines_of(norms)
+def _constant_affines(norms: list[Any], dtype: torch.dtype) -> dict[nn.Module, Affine]:
+    return dict(zip(norms, affines_of(norms, dtype), strict=True))
 
 
 def _norms_in(network: nn.Module) -> Iterator[Any]:
