@@ -15,7 +15,7 @@ from fastdetr.data.finder import ImageFinder, Reference
 from fastdetr.data.images import image_size
 from fastdetr.data.layout import UNNAMED_SPLIT, Layout, Reader, Wanted, distinctive_parts, role_of, split_word
 from fastdetr.data.listing import stem_of, with_suffix
-from fastdetr.data.split import Classes, ImageRecord, Objects, Split
+from fastdetr.data.split import Classes, ImageRecord, Objects, Split, around_rotated
 from fastdetr.data.summary import counted
 from fastdetr.runtime.files import JsonObject, read_json
 
@@ -203,6 +203,13 @@ def _annotated_size(entry: JsonObject) -> Size | None:
     return (height, width) if height > 0 and width > 0 else None
 
 
+def _rotation(annotation: JsonObject) -> float:
+    """CVAT's, in degrees. The box of a mask or a polygon is already the one around it."""
+    attributes = annotation["attributes"]
+    degrees = attributes.get("rotation") if isinstance(attributes, dict) else None
+    return degrees if isinstance(degrees, int | float) and not annotation.get("segmentation") else 0
+
+
 def _objects(annotations: list[JsonObject], images: _Positions, labels: _Positions, wanted: Wanted) -> Objects:
     objects = Objects()
     field = "line" if wanted.lines else "bbox"
@@ -215,10 +222,13 @@ def _objects(annotations: list[JsonObject], images: _Positions, labels: _Positio
                 hint = "; line data needs a LETR model" if "line" in annotation else ""
                 raise ValueError(f"it needs a {field} of four numbers, got {numbers!r}{hint}")
             x, y, width, height = map(float, numbers)
+            corners: tuple[float, ...] = (x, y, x + width, y + height)
+            if "attributes" in annotation and (degrees := _rotation(annotation)):
+                corners = around_rotated(corners, degrees)
             objects.add(
                 image,
                 label,
-                (x, y, x + width, y + height),
+                corners,
                 crowd=bool(int(annotation.get("iscrowd") or 0)),
                 area=float(annotation.get("area") or math.nan),
                 shape=annotation.get("segmentation") if wanted.masks else None,

@@ -201,6 +201,17 @@ def image_ids(stems: Sequence[str], paths: Sequence[str], root: str) -> list[str
     ]
 
 
+def as_on_disk(path: str) -> str:
+    """Returns a path in the case and accents that it has here. Windows and macOS take any spelling."""
+    folder, name = os.path.split(path)
+    if os.path.exists(path) or folder == path:
+        return path
+    folder = as_on_disk(folder)
+    entries = os.listdir(folder or os.curdir) if os.path.isdir(folder or os.curdir) else []
+    alike = [entry for entry in entries if folded(entry) == folded(name)]
+    return os.path.join(folder, alike[0] if len(alike) == 1 else name)
+
+
 def _fit(place: _Place, split: str) -> _Fit:
     parts = distinctive_parts(place.candidate)
     clues = _clues(place, split)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fastdetr.data import coco, voc, yolo
@@ -75,13 +76,26 @@ class DataFolder(Dataset):
             path = os.path.join(os.curdir, path)
         finder = ImageFinder(path if os.path.isdir(path) else _folder_of_file(path))
         images = finder if images_root in (None, path) else ImageFinder(os.fspath(images_root or ""))
-        layout = next((layout for layout in _layouts(path, finder, images) if layout.readers), None)
+        layout = _preferred(layout for layout in _layouts(path, finder, images) if layout.readers)
         if layout is None:
             raise ValueError(
                 f"{path} holds no COCO JSON, no Pascal VOC XML, "
                 "and no YOLO labels with a data.yaml, obj.data or classes.txt"
             )
         super().__init__(images.root, wanted, layout)
+
+
+def _preferred(layouts: Iterator[Layout]) -> Layout | None:
+    """The first, unless that is only for scoring, as the COCO file is that comes with Ultralytics' own labels."""
+    first = next(layouts, None)
+    if first is None or any(role_of(name) not in ("val", "test") for name in first.readers):
+        return first
+    with suppress(OSError, ValueError):  # a fault in another format does not block this one
+        for layout in layouts:
+            if any(role_of(name) in ("train", "trainval") for name in layout.readers):
+                layout.remarks.append(f"left the {first.format} files unread, since they have no training split")
+                return layout
+    return first
 
 
 def _layouts(path: str, finder: ImageFinder, images: ImageFinder) -> Iterator[Layout]:

@@ -37,6 +37,8 @@ def held_out(
     else:
         held = _drawn(train.photos(), sides, seed)
         origin = f"seed {seed}"
+        if (sides[held] == Side.TRAINING).any():
+            origin += "; the starting weights were trained on them, so expect high scores"
     if held.all():
         raise ValueError("there is no validation split, and one photo is too few to hold any out")
     remarks.append(
@@ -59,10 +61,11 @@ def _drawn(photos: list[str], sides: np.ndarray, seed: int) -> np.ndarray:
         return side_of[photo], name_hash, path_hash
 
     copies = Counter(photos)
+    any_unseen = any(side != Side.TRAINING for side in side_of.values())
     missing = max(1, round(HELD_OUT_SHARE * len(photos)))
     held: set[str] = set()
     for photo in sorted(side_of, key=rank):
-        if missing <= 0 or (held and side_of[photo] == Side.TRAINING):
+        if missing <= 0 or (any_unseen and side_of[photo] == Side.TRAINING):
             break
         held.add(photo)
         missing -= copies[photo]

@@ -38,6 +38,12 @@ def file_identities(paths: Sequence[str], root: str) -> list[Identity]:
     return for_each_file(identity, len(paths), "identify images")
 
 
+def whole_fingerprint(path: str) -> str:
+    """Returns a digest of all of a file. Uncompressed pictures often agree in the part that an Identity samples."""
+    with open(path, "rb") as file:
+        return fingerprint_of(file.read())
+
+
 def _file_fingerprint(path: str) -> str:
     try:
         with open(path, "rb", buffering=0) as file:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile
 from torch import Tensor
 
 from fastdetr.config import Size
@@ -18,6 +18,16 @@ AnyPath = str | os.PathLike[str]
 ImageInMemory = Image.Image | Tensor | np.ndarray
 MOST_PIXELS = 500_000_000
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+# ImageOps.exif_transpose also writes the EXIF anew, which fails on the malformed tags that some cameras write.
+_TURNS: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _SENSOR_DEPTHS = (8, 10, 12, 14, 16, 32)
 # Pillow's names for the byte orders of 16-bit colour, each with its opposite.
 _OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
@@ -65,18 +75,15 @@ def read_image(path: AnyPath, annotated: Size | None = None) -> Tensor:
     with _opened(path) as image:
         turns = _needs_turning(image, annotated)
         has_deep_colour = image.mode in ("RGB", "RGBA") and _decoder_mode(image).endswith(tuple(_OTHER_BYTE_ORDER))
-        if turns:
-            ImageOps.exif_transpose(image, in_place=True)
-        if has_deep_colour:
-            return _pixels(_with_low_bytes(image, path, turns))
-        return _pixels(image)
+        orientation = _orientation(image) if turns else None
+        return _pixels(_turned(_with_low_bytes(image, path) if has_deep_colour else image, orientation))
 
 
 def as_pixels(image: object) -> Tensor:
     """Returns uint8 [3, H, W] for a PIL image, a uint8 tensor [C, H, W], or a uint8 RGB array [H, W] or [H, W, C]."""
     if isinstance(image, Image.Image):
         with _own_pixel_limit:
-            return _pixels(ImageOps.exif_transpose(image))
+            return _pixels(_turned(image, _orientation(image)))
     if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim in (2, 3):
         image = torch.from_numpy(np.array(np.atleast_3d(image))).permute(2, 0, 1)
     if not (isinstance(image, Tensor) and _holds_pixels(image)):
@@ -92,11 +99,18 @@ def as_pixels(image: object) -> Tensor:
 
 def upright_size(image: Image.Image) -> Size:
     """Returns an image's size after its EXIF rotation, without decoding it."""
-    # Pillow turns TIFFs itself. It would decode a whole PNG to look for EXIF that follows the pixels.
-    orientation = None if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    if orientation in _SIDEWAYS_ORIENTATIONS:
+    if _orientation(image) in _SIDEWAYS_ORIENTATIONS:
         return image.width, image.height
     return image.height, image.width
+
+
+def _orientation(image: Image.Image) -> object:
+    # Pillow turns TIFFs itself. It would decode a whole PNG to look for EXIF that follows the pixels.
+    return None if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+
+
+def _turned(image: Image.Image, orientation: object) -> Image.Image:
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 
 def _holds_pixels(tensor: Tensor) -> bool:
@@ -118,7 +132,7 @@ def _opened(path: AnyPath) -> Iterator[ImageFile.ImageFile]:
         raise FileNotFoundError(f"image {path} is missing") from None
     except _OtherSizeError as error:
         raise ValueError(f"image {path} {error}") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, TypeError) as error:  # as the decoders raise
         raise ValueError(f"image {path} cannot be read: {error}") from None
 
 
@@ -159,7 +173,7 @@ def _decoder_mode(image: ImageFile.ImageFile) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
-def _with_low_bytes(high_bytes: Image.Image, path: AnyPath, turns: bool) -> Image.Image:
+def _with_low_bytes(high_bytes: Image.Image, path: AnyPath) -> Image.Image:
     """Of 16-bit colour Pillow keeps only the high bytes. Decoding in the other byte order gives the low ones."""
     with Image.open(path) as low_bytes:
         mode = _decoder_mode(low_bytes)
@@ -168,8 +182,6 @@ def _with_low_bytes(high_bytes: Image.Image, path: AnyPath, turns: bool) -> Imag
             tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
             for tile in low_bytes.tile
         ]
-        if turns:
-            ImageOps.exif_transpose(low_bytes, in_place=True)
         pixels = np.array(high_bytes)
         colours = 256 * pixels[..., :3].astype(np.uint16) + np.asarray(low_bytes)[..., :3]
     pixels[..., :3] = _as_eight_bits(colours)

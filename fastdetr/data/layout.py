@@ -54,8 +54,11 @@ def role_of(name: str) -> Role | None:
 
 
 def split_word(text: str) -> str | None:
-    """Returns the last word of a file's or folder's name that names a split, such as "val2017"."""
-    words = re.findall(r"[A-Za-z]+\d*", text)
+    """Returns the last word of a name or a path that names a split, such as "val2017".
+
+    A folder with no other word comes first, so `train/test tubes` is part of `train`.
+    """
+    words = re.findall(r"[A-Za-z]+\d*", text) + re.split(r"[\\/]", text)
     return next((word for word in reversed(words) if role_of(word)), None)
 
 

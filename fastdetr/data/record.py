@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -58,8 +57,10 @@ class SplitRecord:
         """
         recorded = {Identity(*image): Side.VALIDATION for image in self.validation.items()}
         recorded |= {Identity(*image): Side.TRAINING for image in self.training.items()}
-        counts = Counter(fingerprint for _, fingerprint in recorded)
-        by_fingerprint = {image.fingerprint: side for image, side in recorded.items() if counts[image.fingerprint] == 1}
+        on_both_sides = set(self.validation.values()) & set(self.training.values())
+        by_fingerprint = {
+            image.fingerprint: side for image, side in recorded.items() if image.fingerprint not in on_both_sides
+        }
         by_path = {image.path: side for image, side in recorded.items()} if trust_paths else {}
 
         def side_of(image: Identity) -> Side:

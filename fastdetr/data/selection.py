@@ -37,18 +37,21 @@ def for_training(
         seed: decides which images are held out, if the dataset has no validation split.
         train_split, val_split: the splits that the user has named.
         resumed: the record of the run so far. Each of its images stays on its side.
-        inherited: the record of the run that made the starting weights. A hold-out avoids what that trained on.
+        inherited: the record of the run that made the starting weights. Validation avoids what that trained on.
     """
     train = Images.of(dataset.read(train_split or _training_name(dataset, resumed)), dataset)
     check(train.split)
     remarks: list[str] = []
     val = _declared_validation(dataset, train, val_split, resumed, remarks)
     train = _without_scored_images(dataset, train, val, remarks)
+    learnt: dict[str, str] = {}
     if val is None:
         held = held_out(dataset, train, seed, resumed, inherited, remarks)
         train, val = train.only(~held), train.only(held, HELD_OUT)
-    elif resumed is not None and not _validates_on_training(resumed):
+    elif resumed is not None and val.split.name != train.split.name and not _validates_on_training(resumed):
         val = _without_trained_images(val, resumed, trust_paths=resumed.is_of(dataset.root), remarks=remarks)
+    elif inherited is not None and val.split.name != train.split.name:
+        val, learnt = _without_learnt_images(val, inherited, inherited.is_of(dataset.root), remarks)
 
     _require_objects(train.split, remarks)
     if len(val.split.trained_rows(val.split.all_objects())) == 0:
@@ -64,7 +67,7 @@ def for_training(
         train_split=train.split.name,
         val_split=val.split.name,
         validation=dict(val.identities),
-        training=_trained_before(resumed, val) | dict(train.identities),
+        training=_trained_before(resumed, val) | learnt | dict(train.identities),
     )
     return Selection(train.split, val.split, record)
 
@@ -160,6 +163,17 @@ def _without_trained_images(images: Images, record: SplitRecord, trust_paths: bo
     return images.only(~trained)
 
 
+def _without_learnt_images(
+    val: Images, inherited: SplitRecord, trust_paths: bool, remarks: list[str]
+) -> tuple[Images, dict[str, str]]:
+    """Leaves out what the starting weights were trained on, if any image remains. It returns those for the record."""
+    learnt = inherited.sides(val.identities, trust_paths) == Side.TRAINING
+    if learnt.all():
+        remarks.append(f"the starting weights were trained on all {val.split.name} images, so expect high scores")
+        return val, {}
+    return _without_trained_images(val, inherited, trust_paths, remarks), dict(val.only(learnt).identities)
+
+
 def _trained_before(resumed: SplitRecord | None, val: Images) -> dict[str, str]:
     """What the run has trained on stays in its record, unless another image now validates under that path."""
     if resumed is None:
@@ -181,9 +195,15 @@ def _unseen_images(
             remarks.append(f"{trained} of the {len(sides)} {name} images were trained on, so expect high scores")
         return images
     held = sides == Side.VALIDATION
-    if record.val_split == HELD_OUT and held.any() and (name == record.train_split or not (sides == Side.UNUSED).any()):
+    is_new = sides == Side.UNUSED
+    # Other data may have a split of the same name, and a few of the same images.
+    is_same_data = is_same_folder or 2 * trained > len(set(record.training.values()))
+    was_drawn_from = (is_same_data and name == record.train_split) or not is_new.any()
+    if record.val_split == HELD_OUT and held.any() and was_drawn_from:
         remarks.append(f"scoring the {held.sum()} of the {len(sides)} {name} images that the run held out")
         return images.only(held, HELD_OUT)
+    namesakes = (path for path in images.paths(is_new) if path in record.training)
+    remarks += counted("scoring {} images that have the paths of training images, but other contents", namesakes)
     return _without_trained_images(images, record, is_same_folder, remarks)
 
 

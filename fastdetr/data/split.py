@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -80,6 +81,17 @@ class Objects:
         self.crowd.append(crowd)
         self.area.append(area)
         self.shape.append(shape)
+
+
+def around_rotated(corners: Sequence[float], degrees: float) -> tuple[float, ...]:
+    """Returns the upright box around a rotated one. CVAT writes the box before its rotation about its centre."""
+    x1, y1, x2, y2 = corners
+    cosine = abs(math.cos(math.radians(degrees)))
+    sine = abs(math.sin(math.radians(degrees)))
+    half_width = ((x2 - x1) * cosine + (y2 - y1) * sine) / 2
+    half_height = ((x2 - x1) * sine + (y2 - y1) * cosine) / 2
+    x, y = (x1 + x2) / 2, (y1 + y2) / 2
+    return x - half_width, y - half_height, x + half_width, y + half_height
 
 
 def is_empty(coords: np.ndarray, key: str) -> np.ndarray:

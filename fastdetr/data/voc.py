@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -11,7 +12,7 @@ from fastdetr.data.finder import ImageFinder, Reference, image_ids
 from fastdetr.data.images import image_size
 from fastdetr.data.layout import UNNAMED_SPLIT, Layout, Reader, Wanted, distinctive_parts, folded, split_word
 from fastdetr.data.listing import IMAGE_SUFFIXES, lines_of, stem_of, suffix_of, with_suffix
-from fastdetr.data.split import Classes, ImageRecord, Objects, Split
+from fastdetr.data.split import Classes, ImageRecord, Objects, Split, around_rotated
 from fastdetr.data.summary import counted, some_names
 
 
@@ -157,9 +158,14 @@ def _parse(path: str) -> _Annotation | Exception | None:
 def _object(element: ElementTree.Element) -> _Object:
     if not _text(element, "name"):
         raise ValueError("an object has no <name>")
+    corners = tuple(_number(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
+    if element.find("attributes") is not None:
+        with suppress(ValueError):  # a user's own attribute of this name may be text
+            degrees = float(_text(element, "attributes/attribute[name='rotation']/value") or 0)
+            corners = around_rotated(corners, degrees) if degrees else corners
     return _Object(
         name=_text(element, "name"),
-        corners=tuple(_number(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax")),
+        corners=corners,
         difficult=_text(element, "difficult").lower() in ("1", "true"),
     )
 

@@ -1,6 +1,7 @@
 """What a YOLO dataset declares: its classes and splits, in data.yaml, in obj.data, or in a file of names."""
 
 import functools
+import itertools
 import os
 import re
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 import yaml
 
 from fastdetr.config import ClassId
-from fastdetr.data.finder import ImageFinder, Reference
+from fastdetr.data.finder import ImageFinder, Reference, as_on_disk
 from fastdetr.data.layout import (
     IMAGE_FOLDERS,
     UNNAMED_SPLIT,
@@ -101,7 +102,7 @@ def _read_yaml(path: str) -> _Declaration | None:
         path,
         classes=_declared_classes(path, contents.get("names"), contents.get("nc")),
         places=places,
-        base="" if contents.get("path") in _NOTHING else str(contents["path"]),
+        base="" if contents.get("path") in _NOTHING else os.path.expanduser(str(contents["path"]).replace("\\", "/")),
         keypoint_numbers=int(shape[0]) * int(shape[1]),
     )
 
@@ -219,7 +220,9 @@ def _located(place: str, declaration: _Declaration) -> str:
     shortened = [os.path.join(folder, *parts[start:]) for start in starts]
     # Roboflow writes ../train/images for the train/images beside its data.yaml.
     options = shortened[:1] + as_written + shortened if parts[0] == os.pardir else as_written + shortened
-    for option in options:
+    base_parts = [part for part in declaration.base.split("/") if part not in ("", os.pardir)]
+    options += [os.path.join(folder, *base_parts[start:], *parts) for start in range(len(base_parts))]
+    for option in itertools.chain(options, map(as_on_disk, options)):
         if os.path.exists(option):
             return option if os.pardir in option else os.path.normpath(option)
     raise FileNotFoundError(f"{declaration.path} names {place}, which does not exist")

@@ -29,9 +29,7 @@ class LabelFiles:
 
     def of(self, image: str) -> str | None:
         """Returns the path of an image's label file, if it has one."""
-        files = self._for_folder(os.path.dirname(image))
-        stem = stem_of(image)
-        return files.get(stem) or files.get(folded(stem))
+        return self._for_folder(os.path.dirname(image)).get(stem_of(image))
 
     def without_image(self, folders: Iterable[str]) -> list[str]:
         """Returns the label files for these image folders that belong to no image."""
@@ -47,11 +45,15 @@ class LabelFiles:
     @staticmethod
     def _label_files(image_folder: str) -> dict[str, str]:
         files: dict[str, str] = {}
+        beside = os.listdir(image_folder) if os.path.isdir(image_folder) else []
+        image_stems = {stem_of(name) for name in beside if not name.lower().endswith(".txt")}
         for folder in filter(None, (image_folder, labels_folder(image_folder))):
             names = with_suffix(os.listdir(folder), [".txt"]) if os.path.isdir(folder) else []
             exact = {name[: -len(".txt")]: os.path.join(folder, name) for name in names}
-            files |= {folded(stem): path for stem, path in exact.items()} | exact
-        return {stem: path for stem, path in files.items() if not is_names_file(path)}
+            files |= {stem: path for stem, path in exact.items() if not is_names_file(path)}
+        # A file in another case will do, unless it has an image of its own.
+        spare = {folded(stem): path for stem, path in files.items() if stem not in image_stems}
+        return {stem: path for stem in image_stems if (path := files.get(stem) or spare.get(folded(stem)))}
 
 
 def labels_folder(image_folder: str) -> str | None:

@@ -87,7 +87,8 @@ class Run:
         if self.best_is_stale:
             self.validation.choose_best_again()
         with self.signals.deferred():
-            if self.best_is_stale or (position.awaits_validation and not self.continues_own_checkpoint):
+            # A kill during the last save may have left its model behind its checkpoint.
+            if self.best_is_stale or position.awaits_validation:
                 self._save_last()
             self._validate_if_due(run_logs)
             while position.epoch < self.config.epochs:

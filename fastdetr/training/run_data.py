@@ -87,7 +87,10 @@ def record_of_weights(weights: str | Path, dataset: Dataset) -> SplitRecord | No
             return checkpoint.record
         settings = checkpoint.settings
     elif path.is_dir():
-        settings = stored_settings.of_run(path.resolve().parent)
+        run = path.resolve().parent
+        settings = stored_settings.of_run(run)
+        if settings is not None and (run / RECORD_FILE).is_file():  # a model that the user has saved there
+            return SplitRecord.from_json(read_json(run / RECORD_FILE))
     if settings is None or not _may_be_its_data(settings, dataset):
         return None
     return first_release.record_of(settings, dataset)

@@ -104,7 +104,7 @@ def _with_settings_of_resumed_run(config: TrainConfig) -> TrainConfig:
         path = path.parent
     if path.is_dir() and (stored := stored_settings.of_run(path)):
         return stored_settings.restored(stored, config).changed(output_dir=config.output_dir or path)
-    file = path / CHECKPOINT if path.is_dir() else path
+    file = find_checkpoint(config.resume) if path.is_dir() else path
     if file.is_file() and (stored := Checkpoint(file).settings):
         return stored_settings.restored(stored, config)
     return config

@@ -166,3 +166,37 @@ def test_an_empty_list_is_a_split_with_no_images():
 def test_an_images_size_tells_namesakes_apart():
     files = {"small/a.png": Image.new("L", (8, 6)), "full/a.png": None}
     assert read(files | {"result.json": coco_of(["/upload/a.png"])}) == ["full/a.png"]
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        "path: /content/drive/caf\u00e9\nval: images/val",
+        "path: C:\\Users\\me\\caf\u00e9\nval: images\\val",
+        "val: Cafe\u0301/Images/Val",
+    ],
+)
+def test_a_yaml_from_another_machine_finds_its_folders(places):
+    files = {"caf\u00e9/images/val/a.png": None, "caf\u00e9/labels/val/a.txt": YOLO_ROW}
+    assert read(files | {"data.yaml": f"{places}\nnames: [bolt]"}) == ["caf\u00e9/images/val/a.png"]
+
+
+def test_a_label_file_in_another_case_is_taken_unless_it_has_its_own_image():
+    read(YAML | {"images/val/a.png": None, "images/val/B.png": None} | {f"labels/val/{n}.txt": YOLO_ROW for n in "ab"})
+    put("data/images/val/A.png")
+    split = DataFolder("data", Wanted()).read("val")
+    assert dict(zip(map(os.path.basename, split.paths()), split.object_counts(), strict=True)) == {
+        "A.png": 0,
+        "B.png": 1,
+        "a.png": 1,
+    }
+
+
+@pytest.mark.parametrize(("degrees", "expected"), [(0.0, CORNERS), (90.0, [15, 1, 45, 41]), (180.0, CORNERS)])
+def test_a_box_rotated_in_cvat_becomes_the_upright_box_around_it(degrees, expected):
+    put_coco("coco", "default", 1, segmentation=[], attributes={"occluded": False, "rotation": degrees})
+    attributes = f"<attributes><attribute><name>rotation</name><value>{degrees}</value></attribute></attributes>"
+    put("voc/a.xml", voc_of("a.png").replace("</object>", f"{attributes}</object>"))
+    put("voc/a.png")
+    for folder in ("coco", "voc"):
+        np.testing.assert_allclose(DataFolder(folder, Wanted()).read(None).coords, [expected])

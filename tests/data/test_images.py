@@ -28,15 +28,15 @@ def test_image_modes(tmp_path, mode, suffix):
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
-@pytest.mark.parametrize("orientation", [3, 6, 8])
+@pytest.mark.parametrize("orientation", range(2, 9))
 def test_exif_rotation_follows_the_annotated_size(tmp_path, orientation, suffix):
     path, exif = tmp_path / f"photo.{suffix}", Image.Exif()
     exif[274] = orientation
     next(scenes(1, 0))[1].save(path, exif=exif)
     upright = np.asarray(ImageOps.exif_transpose(Image.open(path)))
-    assert image_size(path) == upright.shape[:2] == ((64, 96) if orientation == 3 else (96, 64))
+    assert image_size(path) == upright.shape[:2] == ((64, 96) if orientation < 5 else (96, 64))
     assert np.array_equal(read_image(path, upright.shape[:2]).permute(1, 2, 0), upright)
-    if orientation != 3 and suffix != "tif":
+    if orientation >= 5 and suffix != "tif":
         assert np.array_equal(read_image(path, (64, 96)).permute(1, 2, 0), Image.open(path))
 
 
@@ -101,3 +101,35 @@ def test_linked_folders_are_walked_and_a_loop_ends(tmp_path):
         "top/a/1.jpg",
         "top/linked/4.jpg",
     ]
+
+
+def test_a_malformed_exif_tag_does_not_stop_a_photo_from_being_turned(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    exif[271] = "Camera"
+    # The maker's text gets the number of a tag that holds a fraction.
+    malformed = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02")
+    assert malformed != exif.tobytes()
+    Image.new("RGB", (16, 8)).save(tmp_path / "photo.jpg", exif=malformed)
+    assert read_image(tmp_path / "photo.jpg").shape == (3, 16, 8)
+    with Image.open(tmp_path / "photo.jpg") as photo:
+        assert as_pixels(photo).shape == (3, 16, 8)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "avif"])
+def test_a_damaged_file_is_read_or_named(tmp_path, suffix):
+    if f".{suffix}" not in Image.registered_extensions():
+        pytest.skip(f"this Pillow cannot write {suffix}")
+    path = tmp_path / f"photo.{suffix}"
+    Image.new("RGB", (16, 8)).save(path)
+    whole = path.read_bytes()
+    errors = []
+    for position in range(min(len(whole), 300)):
+        path.write_bytes(whole[:position] + b"\x02" + whole[position + 1 :])
+        try:
+            if max(image_size(path)) < 1000:
+                read_image(path)
+        except ValueError as error:
+            errors.append(str(error))
+    assert errors and all(str(path) in error for error in errors)

@@ -161,3 +161,113 @@ def test_a_python_datasets_empty_and_inverted_boxes_are_not_trained_on():
     _, kept = split.sample(0, masks=True)
     assert (kept["labels"].tolist(), kept["boxes"].tolist(), len(kept["masks"])) == ([1], [[1, 2, 8, 9]], 1)
     assert "dropped 2 empty boxes" in split.remarks[0]
+
+
+def test_an_exact_copy_under_another_name_is_not_trained_on():
+    put_coco("data", "train", ["a.png", "b.png", "c.png"])
+    put_coco("data", "val", ["x.png"])
+    shutil.copy("data/images/a.png", "data/images/x.png")
+    assert names(choose().train) == {"b.png", "c.png"}
+
+
+def test_uncompressed_pictures_that_differ_only_at_their_edge_are_two_images():
+    files = {"train": ["a.bmp", "b.bmp"], "val": ["x.bmp"]}
+    for split, own in files.items():
+        put(f"data/{split}/_annotations.coco.json", coco_of(own))
+        for name in own:
+            picture = Image.new("RGBA", (80, 60))
+            picture.putpixel((0, 0), (1 if name == "b.bmp" else 2, 0, 0, 0))
+            put(f"data/{split}/{name}", picture)
+    assert names(choose().train) == {"b.bmp"}
+
+
+def test_a_placeholder_picture_does_not_make_all_its_files_one_image():
+    put_coco("data", "train", 5)
+    put_coco("data", "val", 2)
+    for path in Path("data/images").iterdir():
+        put(path, Image.new("L", (80, 60)))
+    chosen = choose()
+    assert (len(chosen.train), chosen.val.name) == (5, "val")
+
+
+def put_photos_twice():
+    put_coco("data", "train", PHOTOS + [f"copy of {name}" for name in PHOTOS])
+    for name in PHOTOS:
+        shutil.copy(f"data/images/{name}", f"data/images/copy of {name}")
+
+
+def test_exact_copies_stay_on_one_side_of_the_hold_out():
+    put_photos_twice()
+    chosen = choose()
+    train, val = ({name.removeprefix("copy of ") for name in names(split)} for split in (chosen.train, chosen.val))
+    assert (len(train), len(val)) == (27, 3)
+
+
+def test_images_that_have_copies_are_recognised_in_a_renamed_folder():
+    put_photos_twice()
+    first = choose()
+    Path("data/images").rename("data/train")
+    assert names(selection.for_evaluation(DataFolder("data", Wanted()), record=first.record)) == names(first.val)
+
+
+def test_roboflows_copies_stay_together_across_folders_and_exports():
+    forms = ["a/{}_jpg.rf.1f.jpg", "b/{}_jpg.rf.2e_jpg.rf.3d.jpg", "a/{}_jpg.rf.4c (1).jpg"]
+    put_coco("data", "train", [form.format(photo) for photo in range(10) for form in forms])
+    held = [name.partition(".rf.")[0] for name in names(choose().val)]
+    assert held == held[:1] * 3
+
+
+def test_other_data_is_scored_whole_though_it_has_a_held_out_image():
+    put_coco("data", "train", PHOTOS)
+    first = choose()
+    put_coco("other", "train", ["held.png", "trained.png", "new.png"])
+    shutil.copy(first.val.paths()[0], "other/images/held.png")
+    shutil.copy(first.train.paths()[0], "other/images/trained.png")
+    scored = selection.for_evaluation(DataFolder("other", Wanted()), record=first.record)
+    assert names(scored) == {"held.png", "new.png"}
+
+
+def test_scoring_namesakes_of_training_images_is_said(caplog):
+    put_coco("data", "train", PHOTOS)
+    put_coco("resaved", "train", PHOTOS)
+    selection.for_evaluation(DataFolder("resaved", Wanted()), record=choose().record)
+    assert "scoring 27 images that have the paths of training images" in caplog.text
+
+
+def test_the_hold_out_keeps_its_size_if_the_starting_weights_saw_every_image(caplog):
+    put_coco("data", "train", PHOTOS)
+    put_coco("data", "test", 2)
+    assert len(choose(inherited=choose(val_split="test").record).val) == 3
+    assert "the starting weights were trained on them" in caplog.text
+
+
+def test_a_resumed_run_may_be_asked_to_validate_on_its_training_split():
+    put_coco("data", "train", 3)
+    put_coco("data", "val", 2)
+    assert len(choose(val_split="train", resumed=choose().record).val) == 3
+
+
+def test_a_class_folder_called_test_something_stays_in_its_split():
+    for stem in ("train/test tubes/a", "train/flasks/b", "val/test tubes/c"):
+        put(f"data/{stem}.png")
+        put(f"data/{stem}.xml", voc_of(f"{stem[-1]}.png"))
+    chosen = choose()
+    assert (names(chosen.train), names(chosen.val)) == ({"a.png", "b.png"}, {"c.png"})
+
+
+def test_a_coco_file_for_scoring_does_not_hide_the_yolo_training_split():
+    put("data/data.yaml", "train: images/train\nval: images/val\nnames: [bolt]\n")
+    for stem in ("train/a", "val/b", "val/c"):
+        put(f"data/images/{stem}.png")
+        put(f"data/labels/{stem}.txt", YOLO_ROW)
+    put("data/annotations/instances_val.json", coco_of(["b.png", "c.png"]))
+    assert names(choose().train) == {"a.png"}
+
+
+def test_what_the_starting_weights_learnt_is_not_scored_in_a_new_validation_split():
+    put_coco("data", "train", PHOTOS)
+    first = choose()
+    put_coco("data", "val", [min(names(first.train)), "fresh.png"])
+    second = choose(inherited=first.record)
+    scored = selection.for_evaluation(DataFolder("data", Wanted()), record=second.record)
+    assert names(second.val) == names(choose(resumed=second.record).val) == names(scored) == {"fresh.png"}

@@ -15,6 +15,7 @@ from toy_data import put, put_coco
 import fastdetr
 from fastdetr import TrainConfig, Trainer
 from fastdetr.cli import main
+from fastdetr.models.detector import Detector
 from fastdetr.training import validation
 from fastdetr.training.logs import Logs, read_lines
 from fastdetr.training.loop import Loop
@@ -272,3 +273,33 @@ def test_a_failed_save_names_its_file_and_leaves_the_last_checkpoint_whole(monke
     with pytest.raises(OSError, match=r"^cannot write out/last/checkpoint\.pth: No space left on device$"):
         fit(resume="out", epochs=2)
     assert snapshot("out/last") == before
+
+
+def test_a_kill_between_a_checkpoint_and_its_model_leaves_last_up_to_date_in_the_end(monkeypatch):
+    def killed(*arguments):
+        raise SystemExit
+
+    fit()
+    with monkeypatch.context() as patches, pytest.raises(SystemExit):
+        patches.setattr(Detector, "save_pretrained", killed)
+        fit(resume="out", epochs=2)
+    fit(resume="out", epochs=2)
+    trained = torch.load("out/last/checkpoint.pth", weights_only=False)["model"]
+    torch.testing.assert_close(load_file("out/last/model.safetensors"), dict(trained), atol=0, rtol=0)
+
+
+def test_a_model_that_the_user_saves_in_a_runs_folder_is_scored_on_that_runs_hold_out():
+    put_coco("one", "train", 20)
+    training = trainer(**SETTINGS | {"backbone": None, "data": "one", "batch_size": 18})
+    training.fit()
+    training.model.save_pretrained("out/final")
+    trainer(eval=True, weights="out/final", data="one", output_dir="scores").fit()
+    held_out = {Path(path).name for path in read("out/split.json")["validation"]}
+    assert {result["image_id"] for result in read("scores/results.json")} == held_out
+
+
+def test_a_run_without_its_run_json_resumes_with_the_settings_in_its_checkpoint():
+    fit(lr=3e-6)
+    Path("out/run.json").unlink()
+    trainer(resume="out", output_dir="out", epochs=2).fit()
+    assert read("out/run.json")["lr"] == 3e-6
