@@ -6,6 +6,7 @@ If several fit equally well, or the best one probably belongs to another annotat
 
 import functools
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from urllib.parse import unquote
 from fastdetr.config import Size
 from fastdetr.data.images import image_size
 from fastdetr.data.layout import distinctive_parts, folded, role_of, split_word
-from fastdetr.data.listing import IMAGE_SUFFIXES, files_under, with_suffix
+from fastdetr.data.listing import IMAGE_SUFFIXES, files_under, suffix_of, with_suffix
 from fastdetr.data.summary import some_names
 
 
@@ -53,7 +54,7 @@ class ImageFinder:
         self.root = root
         self._names_in: Callable[[str], frozenset[str]] = functools.cache(_file_names)
         self._fit: Callable[[_Place, str], _Fit] = functools.cache(_fit)
-        self._within: Callable[[str], str] = functools.cache(lambda folder: os.path.relpath(folder, root))
+        self._within: Callable[[str], str] = functools.cache(lambda folder: os.path.relpath(folder or os.curdir, root))
 
     @functools.cached_property
     def files(self) -> list[str]:
@@ -65,13 +66,17 @@ class ImageFinder:
 
         An image with no candidate at all keeps its path as written, and is reported when it is opened.
         """
+        references = list(references)
         paths = []
         searched = []
         for index, reference in enumerate(references):
             path = self.as_written(reference.written, reference.bases)
-            if path is None and (path := self._best_candidate(reference, split)):
-                searched.append(index)
-            paths.append(path or self._expected_path(reference))
+            if path is None:
+                if not self._candidates(reference):  # tools that work in a browser write URLs
+                    references[index] = reference._replace(written=_path_in_url(reference.written))
+                if path := self._best_candidate(references[index], split):
+                    searched.append(index)
+            paths.append(path or self._expected_path(references[index]))
         if searched:
             self._refuse_strays(references, paths, searched, split)
         _refuse_shared_files(references, paths, set(searched))
@@ -112,11 +117,9 @@ class ImageFinder:
         if reference.stem is not None:
             return self.with_stem(reference.stem)
         name = _name(reference.written)
-        for spelling in (name, unquote(name)):  # tools that work in a browser write URLs
-            stem, _, suffix = spelling.rpartition(".")
-            if found := with_suffix(self.with_stem(stem), [f".{suffix.lower()}"]):
-                return found
-        return self.with_stem(name)  # it may have been written without its suffix
+        stem, _, suffix = name.rpartition(".")
+        found = with_suffix(self.with_stem(stem), [f".{suffix.lower()}"])
+        return found or self.with_stem(name)  # it may have been written without its suffix
 
     def _best_candidate(self, reference: Reference, split: str) -> str | None:
         candidates = self._candidates(reference)
@@ -250,6 +253,12 @@ def _has_size(path: str, size: Size | None) -> bool:
     except (OSError, ValueError):
         return False
     return True
+
+
+def _path_in_url(url: str) -> str:
+    """A query is a signature, or else holds the path itself, as in Label Studio's `local-files/?d=night/1.jpg`."""
+    path, *values = map(unquote, re.split(r"[?&]\w[\w-]*=", url) if "?" in url else [url])
+    return next((part for part in (path, *values) if suffix_of(part) in IMAGE_SUFFIXES), path)
 
 
 def _name(path: str) -> str:

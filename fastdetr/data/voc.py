@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from fastdetr.config import ClassId, Size
 from fastdetr.data.finder import ImageFinder, Reference, image_ids
 from fastdetr.data.images import image_size
-from fastdetr.data.layout import UNNAMED_SPLIT, Layout, Reader, Wanted, distinctive_parts, folded, split_word
+from fastdetr.data.layout import UNNAMED_SPLIT, Layout, Reader, Wanted, distinctive_parts, folded, role_of, split_word
 from fastdetr.data.listing import IMAGE_SUFFIXES, lines_of, stem_of, suffix_of, with_suffix
 from fastdetr.data.split import Classes, ImageRecord, Objects, Split, around_rotated
 from fastdetr.data.summary import counted, some_names
@@ -54,6 +54,8 @@ def find(finder: ImageFinder) -> Layout:
     readers: dict[str, Reader] = {name: functools.partial(read, name, own) for name, own in members.items()}
     remarks = counted("left {} XML files unread that are not Pascal VOC", (p for p in parsed if p not in annotations))
     remarks += counted("left {} XML files unread that no list names", (p for p in annotations if p not in in_use))
+    lists = (path for path in with_suffix(finder.files, [".txt"]) if role_of(stem_of(path)) and not sources)
+    remarks += counted("left {} lists of splits unread that are not in ImageSets/Main", lists)
     return Layout("voc", readers, remarks, sources)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable
 
 from fastdetr.config import Size
@@ -14,6 +15,7 @@ from fastdetr.data.split import Classes, ImageRecord, Objects, Split
 from fastdetr.data.summary import counted
 
 Row = tuple[float, ...]
+_IMAGES_WORD = re.compile(rf"(?<![a-z])({'|'.join(sorted(IMAGE_FOLDERS))})(?![a-z])", re.IGNORECASE)
 
 
 def is_names_file(path: str) -> bool:
@@ -39,7 +41,7 @@ class LabelFiles:
             files = files_under(folder)
             claimed |= {self.of(image) for image in with_suffix(files, IMAGE_SUFFIXES)}
             mirror = labels_folder(folder)
-            labels.update(with_suffix(files if mirror is None else files_under(mirror), [".txt"]))
+            labels.update(with_suffix(files if mirror is None else files + files_under(mirror), [".txt"]))
         return sorted(path for path in labels - claimed if not _has_another_use(path))
 
     @staticmethod
@@ -57,14 +59,13 @@ class LabelFiles:
 
 
 def labels_folder(image_folder: str) -> str | None:
-    """Returns the folder that has `labels` in place of one of this folder's `images`, if it exists."""
-    parts = image_folder.split(os.sep)
-    for index in reversed(range(len(parts))):
-        if parts[index].lower() in IMAGE_FOLDERS:
-            for name in ("labels", "Labels"):
-                mirror = os.sep.join([*parts[:index], name, *parts[index + 1 :]])
-                if os.path.isdir(mirror):
-                    return mirror
+    """Returns the folder that has `labels`, or else `annotations`, in place of one `images` in this folder's path."""
+    words = list(_IMAGES_WORD.finditer(image_folder))
+    for name in ("labels", "Labels", "annotations", "Annotations"):
+        for word in reversed(words):
+            mirror = image_folder[: word.start()] + name + image_folder[word.end() :]
+            if os.path.isdir(mirror):
+                return mirror
     return None
 
 

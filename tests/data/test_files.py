@@ -200,3 +200,8 @@ def test_a_box_rotated_in_cvat_becomes_the_upright_box_around_it(degrees, expect
     put("voc/a.png")
     for folder in ("coco", "voc"):
         np.testing.assert_allclose(DataFolder(folder, Wanted()).read(None).coords, [expected])
+
+
+def test_voc_lists_outside_image_sets_are_counted(caplog):
+    read({"Annotations/a.xml": voc_of("a.png"), "JPEGImages/a.png": None, "val.txt": "a"})
+    assert "left 1 lists of splits unread that are not in ImageSets/Main (val.txt)" in caplog.text

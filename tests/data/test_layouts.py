@@ -7,6 +7,7 @@ from urllib.parse import quote
 from xml.sax.saxutils import escape
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -130,6 +131,10 @@ LAYOUTS = {
     ),
     "darknet": yolo("obj_{}_data", "obj_{}_data", obj_data),
     "labelImg YOLO": yolo("{}", "{}", names_file("{}/classes.txt")),
+    "labelImg YOLO, saved apart": yolo("annotations/{}", "images/{}", names_file("annotations/{}/classes.txt")),
+    "YOLO by suffix": yolo("{}_labels", "{}_images", names_file("classes.txt")),
+    "COCO from local storage": coco("{}.json", "{}", lambda s, p: f"/data/local-files/?d={quote(f'{s}/{p.path}', '')}"),
+    "COCO from a bucket": coco("{}.json", "{}", lambda s, p: f"s3://job/{s}/{quote(p.path)}?Key=a%2Fb&X-Expires=9"),
     "Label Studio YOLO": yolo("labels/{}", "images/{}", names_file("classes.txt")),
 }
 
@@ -191,3 +196,14 @@ def test_every_layout_gives_the_same_objects_and_disjoint_splits(
         validating[layout] = sorted(val)
     right = [100, 101, 102] if has_val else validating["COCO"]
     assert validating == dict.fromkeys(LAYOUTS, right) and len(right) == (3 if has_val else 2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_is_read_from_within_its_folder(layout, in_empty_folder):
+    photos = [Photo(f"{number}.png", number, [(0, 1, 2, 9, 8)]) for number in range(4)]
+    LAYOUTS[layout](Path(), "train", photos[:2], ["bolt"])
+    LAYOUTS[layout](Path(), "val", photos[2:], ["bolt"])
+    declarations = [name for name in ("data.yaml", "obj.data") if Path(name).exists()]
+    for data in (".", Path("..", Path.cwd().name), *declarations):
+        chosen = selection.for_training(DataFolder(data, Wanted()), seed=0)
+        assert (sorted(contents_of(chosen.train)), sorted(contents_of(chosen.val))) == ([0, 1], [2, 3])
