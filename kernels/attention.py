@@ -1,4 +1,4 @@
-"""Launches the attention kernels."""
+"""Launches the attention kernels. Their `attn_mask` comes as bits: see attention_mask.py."""
 
 from typing import Any
 
@@ -49,7 +49,12 @@ def backward(
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    """The tensor, or a copy if its rows have gaps or if its head size is a multiple of 8 and a stride is not."""
+    image, head, row, column = tensor.stride()
+    is_misaligned = (image | head | row) % 8 != 0 and tensor.shape[3] % 8 == 0
+    if column != 1 or is_misaligned:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
 def _strided(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -61,15 +66,12 @@ def _shared_arguments(inputs: Inputs) -> tuple[object, ...]:
     q, k, v = _with_dense_rows(inputs.q), _with_dense_rows(inputs.k), _with_dense_rows(inputs.v)
     images, heads, queries, _ = q.shape
     keys = k.shape[2]
-    pair_mask = inputs.attn_mask
-    pair_strides: tuple[int, ...] = (0, 0, 0)
-    if pair_mask is not None:
-        pair_mask = _with_dense_rows(pair_mask.expand(*pair_mask.shape[:-1], keys)).expand(images, heads, queries, keys)
-        pair_strides = pair_mask.stride()[:3]
+    pair_bits = inputs.attn_mask
+    pair_strides = None if pair_bits is None else pair_bits.expand(images, heads, -1, -1).stride()[:2]
     return (
         *(q, k, v, q.stride()[:3], k.stride()[:3], v.stride()[:3]),
         *contiguous(inputs.key_padding_mask, inputs.query_padding_mask),
-        *(pair_mask, *pair_strides),
+        *(pair_bits, pair_strides),
         *dropout_arguments(inputs.dropout_keys, inputs.dropout_p),
         *(inputs.scale, heads, queries, keys),
     )
@@ -85,11 +87,7 @@ def _options(kernel: str, inputs: Inputs) -> dict[str, Any]:
     precision = "tf32" if inputs.allow_tf32 else "ieee"
     numbers = "half" if inputs.q.element_size() == 2 else precision
     tiles = tiling(f"{kernel} {numbers} {max(head['BLOCK_D'], 32)}", inputs.q.device)
-    options: dict[str, Any] = {**tiles, **head, "PRECISION": precision}
-    if inputs.attn_mask is not None:  # its tile needs registers too
-        inner = "BLOCK_Q" if kernel == "attention_grad_keys" else "BLOCK_K"
-        options[inner] = max(16, options[inner] // 2)
-    return options
+    return {**tiles, **head, "PRECISION": precision}
 
 
 def _query_grid(inputs: Inputs, lse: Tensor, options: dict[str, Any]) -> tuple[int, int]:

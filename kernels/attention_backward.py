@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
+from .attention_mask import hide_pairs
 from .attention_tiles import (
-    LOG2_E,
     SIZES,
-    allowed_pairs,
     extent,
     head_of,
+    in_base_2,
     is_real,
     key_range,
     load_rows,
@@ -22,8 +22,7 @@ from .dropout import drop, keep_mask
 @triton.jit(do_not_specialize=SIZES)
 def attention_grad_queries(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
-    mask_image: tl.tensor, mask_head: tl.tensor, mask_query: tl.tensor,
+    key_mask: tl.tensor, query_mask: tl.tensor, pair_bits: tl.tensor, pair_strides: tl.tuple,
     dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor,
     heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     GradOut: tl.tensor, grad_out_strides: tl.tuple, Lse: tl.tensor, Delta: tl.tensor,
@@ -40,7 +39,7 @@ def attention_grad_queries(
     split, first_query = tl.program_id(1), block * BLOCK_Q
     query = first_query + tl.arange(0, BLOCK_Q)
     lse = tl.load(Lse + flat_head * padded(queries) + query)
-    bounds = key_range(key_mask, pair_mask, image, keys, lse != float("inf"), split, splits, BLOCK_K)
+    start, first_padded, stop = key_range(key_mask, image, keys, lse != float("inf"), split, splits, BLOCK_K)
 
     q = load_rows(head_of(Q, q_strides, image, head), first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
     out = load_rows(head_of(Out, out_strides, image, head), first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
@@ -51,32 +50,28 @@ def attention_grad_queries(
     delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1) / tl.maximum(keep_scale, 1.0)
     tl.store(Delta + flat_head * padded(queries) + query, delta, split == 0)
     k_rows, v_rows = head_of(K, k_strides, image, head), head_of(V, v_strides, image, head)
-    if pair_mask is not None:
-        pair_mask += image * mask_image + head * mask_head
+    if pair_bits is not None:
+        pair_bits += image * pair_strides[0] + head * pair_strides[1]
     if dropout_keys is not None:
         dropout_keys += flat_head * (padded(queries) + padded(keys))
         query_keys = tl.load(dropout_keys + query)
 
     grad_q = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    for masked in tl.static_range(pair_mask is not None, 2):
-        for first in range(bounds[masked], bounds[masked + 1], BLOCK_K):
-            key = tl.multiple_of(first, BLOCK_K) + tl.arange(0, BLOCK_K)
-            k = load_rows(k_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
-            v = load_rows(v_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
-            exponents = tl.dot(q, tl.trans(k), input_precision=PRECISION) * (scale * LOG2_E) - lse[:, None]
-            if masked:
-                visible = is_real(key_mask, image, key, keys)[None, :]
-                if pair_mask is not None:
-                    visible = visible & allowed_pairs(
-                        pair_mask, mask_query, query[:, None], key[None, :], queries, keys
-                    )
-                exponents = tl.where(visible, exponents, -float("inf"))
-            grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=PRECISION)
-            if dropout_keys is not None:
-                key_keys = tl.load(dropout_keys + padded(queries) + key)
-                grad_weights = tl.where(keep_mask(query_keys, key_keys, threshold), grad_weights, 0.0)
-            grad_scores = tl.exp2(exponents) * (grad_weights - delta[:, None])
-            grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q, input_precision=PRECISION)
+    for first in range(start, stop, BLOCK_K):
+        key = tl.multiple_of(first, BLOCK_K) + tl.arange(0, BLOCK_K)
+        k = load_rows(k_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+        v = load_rows(v_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+        exponents = tl.dot(q, tl.trans(k), input_precision=PRECISION) * in_base_2(scale) - lse[:, None]
+        if pair_bits is not None:
+            exponents = hide_pairs(exponents, pair_bits, query, queries, first, KEY_AXIS=1)
+        if first >= first_padded:
+            exponents = tl.where(is_real(key_mask, image, key, keys)[None, :], exponents, -float("inf"))
+        grad_weights = tl.dot(grad_out, tl.trans(v), input_precision=PRECISION)
+        if dropout_keys is not None:
+            key_keys = tl.load(dropout_keys + padded(queries) + key)
+            grad_weights = tl.where(keep_mask(query_keys, key_keys, threshold), grad_weights, 0.0)
+        grad_scores = tl.exp2(exponents) * (grad_weights - delta[:, None])
+        grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q, input_precision=PRECISION)
 
     images = tl.num_programs(0) // blocks // heads
     grad_q_rows = head_of(GradQ, grad_q_strides, split * images + image, head)
@@ -86,8 +81,7 @@ def attention_grad_queries(
 @triton.jit(do_not_specialize=[name for name in SIZES if name != "splits"])
 def attention_grad_keys(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
-    mask_image: tl.tensor, mask_head: tl.tensor, mask_query: tl.tensor,
+    key_mask: tl.tensor, query_mask: tl.tensor, pair_bits: tl.tensor, pair_strides: tl.tuple,
     dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor,
     heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     GradOut: tl.tensor, grad_out_strides: tl.tuple, Lse: tl.tensor, Delta: tl.tensor,
@@ -107,8 +101,8 @@ def attention_grad_keys(
     q_rows, grad_out_rows = head_of(Q, q_strides, image, head), head_of(GradOut, grad_out_strides, image, head)
     Lse += flat_head * padded(queries)
     Delta += flat_head * padded(queries)
-    if pair_mask is not None:
-        pair_mask += image * mask_image + head * mask_head
+    if pair_bits is not None:
+        pair_bits += image * pair_strides[0] + head * pair_strides[1]
     if dropout_keys is not None:
         dropout_keys += flat_head * (padded(queries) + padded(keys))
         key_keys = tl.load(dropout_keys + padded(queries) + key)
@@ -119,10 +113,9 @@ def attention_grad_keys(
         query = tl.multiple_of(first, BLOCK_Q) + tl.arange(0, BLOCK_Q)
         q = load_rows(q_rows, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
         grad_out = load_rows(grad_out_rows, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
-        exponents = tl.dot(k, tl.trans(q), input_precision=PRECISION) * (scale * LOG2_E) - tl.load(Lse + query)[None, :]
-        if pair_mask is not None:
-            visible = allowed_pairs(pair_mask, mask_query, query[None, :], key[:, None], queries, keys)
-            exponents = tl.where(visible, exponents, -float("inf"))
+        exponents = tl.dot(k, tl.trans(q), input_precision=PRECISION) * in_base_2(scale) - tl.load(Lse + query)[None, :]
+        if pair_bits is not None:
+            exponents = hide_pairs(exponents, pair_bits, query, queries, first_key, KEY_AXIS=0)
         weights = tl.exp2(exponents)
         kept = weights
         grad_weights = tl.dot(v, tl.trans(grad_out), input_precision=PRECISION)

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
+from .attention_mask import hide_pairs
 from .attention_tiles import (
-    LOG2_E,
     SIZES,
-    allowed_pairs,
     head_of,
+    in_base_2,
     is_real,
     key_range,
     load_rows,
@@ -21,8 +21,7 @@ from .dropout import drop, keep_mask
 @triton.jit(do_not_specialize=SIZES)
 def attention_forward(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    key_mask: tl.tensor, query_mask: tl.tensor, pair_mask: tl.tensor,
-    mask_image: tl.tensor, mask_head: tl.tensor, mask_query: tl.tensor,
+    key_mask: tl.tensor, query_mask: tl.tensor, pair_bits: tl.tensor, pair_strides: tl.tuple,
     dropout_keys: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, scale: tl.tensor,
     heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor, splits: tl.tensor,
@@ -39,43 +38,40 @@ def attention_forward(
     split, flat_heads = tl.program_id(1), tl.num_programs(0) // blocks
     query = block * BLOCK_Q + tl.arange(0, BLOCK_Q)
     live = is_real(query_mask, image, query, queries)
-    bounds = key_range(key_mask, pair_mask, image, keys, live, split, splits, BLOCK_K)
+    start, first_padded, stop = key_range(key_mask, image, keys, live, split, splits, BLOCK_K)
 
     q = load_rows(head_of(Q, q_strides, image, head), block * BLOCK_Q, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
     k_rows, v_rows = head_of(K, k_strides, image, head), head_of(V, v_strides, image, head)
-    if pair_mask is not None:
-        pair_mask += image * mask_image + head * mask_head
+    if pair_bits is not None:
+        pair_bits += image * pair_strides[0] + head * pair_strides[1]
     if dropout_keys is not None:
         dropout_keys += flat_head * (padded(queries) + padded(keys))
         query_keys = tl.load(dropout_keys + query)
 
-    scale *= LOG2_E
+    scale = in_base_2(scale)
     highest = tl.full([BLOCK_Q], -float("inf"), tl.float32)
     total = tl.zeros([BLOCK_Q], tl.float32)
     weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    for masked in tl.static_range(pair_mask is not None, 2):
-        for first in range(bounds[masked], bounds[masked + 1], BLOCK_K):
-            key = tl.multiple_of(first, BLOCK_K) + tl.arange(0, BLOCK_K)
-            k = load_rows(k_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
-            scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-            if masked:
-                visible = is_real(key_mask, image, key, keys)[None, :]
-                if pair_mask is not None:
-                    visible = visible & allowed_pairs(
-                        pair_mask, mask_query, query[:, None], key[None, :], queries, keys
-                    )
-                scores = tl.where(visible, scores, -float("inf"))
-            new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
-            shift = tl.where(new_highest == -float("inf"), 0.0, new_highest)
-            weights = tl.exp2(scores * scale - shift[:, None])
-            decay = tl.exp2(highest - shift)
-            total = total * decay + tl.sum(weights, 1)
-            highest = new_highest
-            if dropout_keys is not None:
-                key_keys = tl.load(dropout_keys + padded(queries) + key)
-                weights = drop(weights, keep_mask(query_keys, key_keys, threshold), keep_scale)
-            v = load_rows(v_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
-            weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision=PRECISION)
+    # One loop with a branch. If two loops shared the accumulator, ptxas would serialise their matrix instructions.
+    for first in range(start, stop, BLOCK_K):
+        key = tl.multiple_of(first, BLOCK_K) + tl.arange(0, BLOCK_K)
+        k = load_rows(k_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+        scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+        if pair_bits is not None:
+            scores = hide_pairs(scores, pair_bits, query, queries, first, KEY_AXIS=1)
+        if first >= first_padded:
+            scores = tl.where(is_real(key_mask, image, key, keys)[None, :], scores, -float("inf"))
+        new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
+        shift = tl.where(new_highest == -float("inf"), 0.0, new_highest)
+        weights = tl.exp2(scores * scale - shift[:, None])
+        decay = tl.exp2(highest - shift)
+        total = total * decay + tl.sum(weights, 1)
+        highest = new_highest
+        if dropout_keys is not None:
+            key_keys = tl.load(dropout_keys + padded(queries) + key)
+            weights = drop(weights, keep_mask(query_keys, key_keys, threshold), keep_scale)
+        v = load_rows(v_rows, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision=PRECISION)
 
     live = live & (total != 0)
     total = tl.where(live, total, 1.0)

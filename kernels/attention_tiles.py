@@ -1,12 +1,18 @@
-"""Device helpers that the attention kernels share. A "head" is one (image, head) pair."""
+"""Device helpers that the attention kernels share. A "head" is one (image, head) pair.
+
+They use no global constants, because Triton checks each of those at every launch.
+"""
 
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 # Run-time values, so that a new length compiles nothing.
-SIZES = ["heads", "queries", "keys", "splits", "threshold", "mask_image", "mask_head", "mask_query"]
-_SCAN = tl.constexpr(1024)
+SIZES = ["heads", "queries", "keys", "splits", "threshold"]
+
+
+@triton.jit
+def in_base_2(exponent: tl.tensor) -> tl.tensor:
+    return exponent * 1.4426950408889634
 
 
 @triton.jit
@@ -23,8 +29,8 @@ def locate(blocks: tl.tensor, heads: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def head_of(tensor: tl.tensor, strides: tl.tuple, image: tl.tensor, head: tl.tensor) -> tl.tuple:
-    """Where one head's [L, D] matrix starts, and its row stride."""
-    return tensor + image * strides[0] + head * strides[1], strides[2]
+    """One head's [L, D] matrix: its tensor, its offset in that, and its row stride."""
+    return tensor, image * strides[0] + head * strides[1], strides[2]
 
 
 @triton.jit
@@ -37,8 +43,13 @@ def _tile(
     BLOCK_D: tl.constexpr,
 ) -> tl.tuple:
     rows, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK_D)
-    pointers = matrix[0] + tl.cast(first, tl.int64) * matrix[1] + (rows[:, None] * matrix[1] + columns[None, :])
-    inside = (first + rows < length)[:, None]
+    tensor, offset, stride = matrix
+    if HEAD_DIM % 16 == 8:
+        # The launcher has made these multiples of 8. Told so, Triton loads 16 bytes at a time and not 2.
+        offset = offset // 8 * 8
+        stride = stride // 8 * 8
+    pointers = tensor + offset + (rows[:, None] * stride + columns[None, :]) + tl.cast(first, tl.int64) * stride
+    inside = (rows < length - first)[:, None]
     if HEAD_DIM != BLOCK_D:
         inside = inside & (columns < HEAD_DIM)[None, :]
     return pointers, inside
@@ -76,11 +87,12 @@ def is_real(padding_mask: tl.tensor, image: tl.tensor, tokens: tl.tensor, length
 @triton.jit
 def extent(padding_mask: tl.tensor, image: tl.tensor, length: tl.tensor) -> tl.tuple:
     """The number of tokens before the first padding, and up to the last real one."""
+    SCAN: tl.constexpr = 1024
     clean, end = length, length
     if padding_mask is not None:
         end = length * 0
-        for first in range(0, length, _SCAN):
-            tokens = first + tl.arange(0, _SCAN)
+        for first in range(0, length, SCAN):
+            tokens = first + tl.arange(0, SCAN)
             real = is_real(padding_mask, image, tokens, length)
             clean = tl.minimum(clean, tl.min(tl.where(real, length, tokens)))
             end = tl.maximum(end, tl.max(tl.where(real, tokens + 1, 0)))
@@ -90,7 +102,6 @@ def extent(padding_mask: tl.tensor, image: tl.tensor, length: tl.tensor) -> tl.t
 @triton.jit
 def key_range(
     key_mask: tl.tensor,
-    pair_mask: tl.tensor,
     image: tl.tensor,
     keys: tl.tensor,
     live_queries: tl.tensor,
@@ -98,21 +109,10 @@ def key_range(
     splits: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """This split's keys as (start, middle, stop). Only those from `middle` on need masking."""
+    """This split's keys as (start, first_padded, stop). Only the tiles from `first_padded` on hold any padding."""
     clean, end = extent(key_mask, image, keys)
     end = tl.where(tl.max(live_queries.to(tl.int32)) > 0, end, 0)
     share = tl.cdiv(tl.cdiv(end, BLOCK), splits) * BLOCK
     start = split * share
     stop = tl.minimum(start + share, end)
-    middle = start
-    if pair_mask is None:
-        middle = tl.maximum(start, tl.minimum(clean, stop) // BLOCK * BLOCK)
-    return start, middle, stop
-
-
-@triton.jit
-def allowed_pairs(
-    pair_mask: tl.tensor, stride: tl.tensor, query: tl.tensor, key: tl.tensor, queries: tl.tensor, keys: tl.tensor
-) -> tl.tensor:
-    """`query` and `key` are broadcastable index tiles."""
-    return tl.load(pair_mask + query.to(tl.int64) * stride + key, (query < queries) & (key < keys), 1) == 0
+    return start, clean // BLOCK * BLOCK, stop

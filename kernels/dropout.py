@@ -15,8 +15,10 @@ def dropout_arguments(keys: Tensor | None, dropout_p: float) -> tuple[Tensor | N
 @triton.jit
 def keep_mask(row_keys: tl.tensor, column_keys: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     # Unsigned, because the product is meant to wrap.
-    rows, columns = (row_keys | 1).to(tl.uint32), (column_keys | 1).to(tl.uint32)
-    return (rows[:, None] * columns[None, :]).to(tl.int32) >= threshold
+    rows = 2 * row_keys.to(tl.uint32)[:, None] + 1
+    # rows * (2 * column_keys + 1), in one multiply-add. Attention's loops load new columns at every turn.
+    products = 2 * rows * column_keys.to(tl.uint32)[None, :] + rows
+    return products.to(tl.int32) >= threshold
 
 
 @triton.jit

@@ -145,6 +145,12 @@ def _empty_heads(like: Tensor) -> Tensor:
     return like.new_empty(batch, length, heads, head_dim).transpose(1, 2)
 
 
+@launched_by("attention_mask_bits", "fastdetr.kernels.attention_mask.pack")
+def _as_bits(attn_mask: Tensor) -> Tensor:
+    batch, heads, queries, keys = attn_mask.shape
+    return attn_mask.new_empty(batch, heads, padded_length(keys) // 32, padded_length(queries), dtype=torch.int32)
+
+
 @launched_by("attention", "fastdetr.kernels.attention.forward")
 def _forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     batch, heads, queries, _ = inputs.q.shape
@@ -161,6 +167,9 @@ _with_lse = differentiable(_forward, _backward, outputs=["out", "lse"], gradient
 
 
 def _kernel(inputs: Inputs) -> Tensor:
+    if inputs.attn_mask is not None:  # packed once, and then only the bits are kept for the backward pass
+        mask = inputs.attn_mask if inputs.attn_mask.dim() == 4 else inputs.attn_mask[None, None]
+        inputs = inputs._replace(attn_mask=_as_bits(mask.expand(-1, -1, inputs.q.shape[2], inputs.k.shape[2])))
     out, _ = _with_lse(inputs)
     return out
 
@@ -189,13 +198,14 @@ def _sample(
         return (draw.steps(length) >= real_length) | draw.mask(2, length, share=0.01)
 
     q, k, v = projection(queries), projection(keys), projection(keys)
+    pair_shape = (2, heads, queries, keys) if "heads" in masks else (queries, keys)
     return Inputs(
         q=q,
         k=k,
         v=v,
         key_padding_mask=padding(keys) if "keys" in masks else None,
         query_padding_mask=padding(queries) if "queries" in masks else None,
-        attn_mask=draw.mask(queries, keys, share=0.4) if "pairs" in masks else None,
+        attn_mask=draw.mask(*pair_shape, share=0.4) if "pairs" in masks else None,
         dropout_keys=draw.dropout_keys(*dropout_keys_shape(q, k)) if dropout_p else None,
         dropout_p=dropout_p,
         scale=head_dim**-0.5,
@@ -218,6 +228,8 @@ def _samples() -> Iterator[Sample]:
     half = partial(_sample, dtype=torch.bfloat16)
     yield large("cross-attention", partial(half, queries=100, masks=("keys",)))
     yield large("attn_mask", partial(half, masks=("pairs",)))
+    yield large("attn_mask per head", partial(half, queries=100, keys=4096, masks=("pairs", "heads"), dropout_p=0.0))
+    yield large("heads of 24", partial(half, head_dim=24))
     yield large("inference", partial(half, dtype=torch.float16, dropout_p=0.0), trains=False)
 
 

@@ -1,7 +1,7 @@
 """The dropout mask that kernels and references share.
 
-Each row and each column of the dropped matrix gets one random odd 32-bit key from torch's
-generator, and an entry is kept when the product of its two keys, modulo 2^32, is above a threshold.
+Each row and each column of the dropped matrix gets one random 32-bit key from torch's generator, which stands for
+the odd number 2 key + 1. An entry is kept when the product of its two numbers, modulo 2^32, is above a threshold.
 Multiplying by an odd number is a bijection, so every row and every column is exactly independent
 Bernoulli noise. A kernel pays one multiplication per entry, in any tiling and in either pass.
 """
@@ -20,7 +20,7 @@ def draw_keys(*shape: int, device: torch.device) -> Tensor:
 
 
 def keep_threshold(dropout_p: float) -> int:
-    """The lowest product of two keys, as an int32, whose entry is kept."""
+    """The lowest product, as an int32, whose entry is kept."""
     return min(round(dropout_p * 2**32) + _INT32.min, _INT32.max)
 
 
@@ -31,7 +31,7 @@ def keep_scale(dropout_p: float) -> float:
 
 def keep_mask(row_keys: Tensor, column_keys: Tensor, dropout_p: float) -> Tensor:
     """Returns boolean [..., rows, columns] from keys [..., rows] and [..., columns]."""
-    products = (row_keys | 1)[..., None] * (column_keys | 1)[..., None, :]
+    products = (2 * row_keys + 1)[..., None] * (2 * column_keys + 1)[..., None, :]
     return products >= keep_threshold(dropout_p)
 
 

@@ -68,6 +68,8 @@ CASES = {
     "mask per head": lambda: (qkv(2, 2, 9, 70, 16), dict(attn_mask=random_mask(2, 2, 70, 9).transpose(2, 3))),
     "mask per image": lambda: (qkv(2, 2, 9, 70, 16), dict(attn_mask=random_mask(2, 1, 1, 70))),
     "mask per query": lambda: (qkv(2, 2, 9, 70, 16), dict(attn_mask=random_mask(1, 2, 9, 1))),
+    "pair mask and split keys": lambda: (qkv(1, 1, 10, 600, 32), dict(attn_mask=random_mask(10, 600))),
+    "misaligned head of 24": lambda: ([t[..., :24] for t in qkv(1, 2, 20, 40, 27)], {}),
     "split keys": lambda: (qkv(2, 1, 10, 1100, 16), dict(key_padding_mask=trailing(1100, 1090, 60))),
     "head of 24": lambda: (qkv(1, 2, 20, 40, 24), dict(scale=0.7)),
     "head of 128": lambda: (qkv(1, 1, 20, 40, 128), {}),
@@ -132,6 +134,13 @@ def test_half_precision_is_at_most_twice_as_far_off_as_plain_pytorch(dtype, size
     for ours, plain, exact in zip(*results, oracle(inputs, mask), strict=True):
         assert ours.dtype == dtype
         assert (ours.cpu() - exact).abs().max() <= 2 * (plain.cpu() - exact).abs().max()
+
+
+@pytest.mark.parametrize("size", [32, 128])
+def test_a_pair_mask_in_half_precision_whose_tiles_hold_several_words_of_bits(size):
+    inputs, mask = qkv(1, 1, 70, 150, size, torch.float16), random_mask(70, 150)
+    expected = [tensor.half() for tensor in oracle(inputs, attn_mask=mask)]
+    assert_all_close([t.cpu() for t in run("fused", inputs, attn_mask=mask)], expected, atol=4e-3, rtol=4e-3)
 
 
 def test_autocast_casts_the_inputs():
