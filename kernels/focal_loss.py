@@ -19,13 +19,32 @@ def focal_loss_kernel(
     rows: tl.tensor, alpha: tl.tensor, gamma: tl.tensor, CLASSES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK consecutive logits of one image, so no lane idles whatever CLASSES is.
-    Out gets their summed loss or, given GradSums, their gradient."""
-    blocks = tl.cdiv(rows * CLASSES, BLOCK)
+    Out gets their summed loss or, given GradSums, their gradient.
+
+    Blocks start at multiples of BLOCK in the whole tensor, and only an image's first and last ones are masked.
+    All the others are aligned and whole, and so move 16 bytes at a time.
+    """
+    entries = rows * CLASSES
+    blocks = tl.cdiv(entries, BLOCK) + 1
     image = (tl.program_id(0) // blocks).to(tl.int64)
-    entry = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = entry < rows * CLASSES
-    offsets = image * rows * CLASSES + entry
-    label = tl.load(Labels + image * rows + entry // CLASSES, inside, -2)
+    start = (image * entries // BLOCK + tl.program_id(0) % blocks) * BLOCK
+    offsets = start + tl.arange(0, BLOCK)
+    first_entry = (start - image * entries).to(tl.int32)
+    entry = first_entry + tl.arange(0, BLOCK)
+    Labels += image * rows
+    if first_entry >= 0 and first_entry + BLOCK <= entries:
+        _block(Logits, Labels, GradSums, Out, image, offsets, entry, True, alpha, gamma, CLASSES)
+    else:
+        inside = (entry >= 0) & (entry < entries)
+        _block(Logits, Labels, GradSums, Out, image, offsets, entry, inside, alpha, gamma, CLASSES)
+
+
+@triton.jit
+def _block(
+    Logits: tl.tensor, Labels: tl.tensor, GradSums: tl.tensor, Out: tl.tensor, image: tl.tensor, offsets: tl.tensor,
+    entry: tl.tensor, inside: tl.tensor, alpha: tl.tensor, gamma: tl.tensor, CLASSES: tl.constexpr,
+) -> None:  # fmt: skip
+    label = tl.load(Labels + entry // CLASSES, inside, -2)
     logits = tl.load(Logits + offsets, inside, 0.0).to(tl.float32)
     loss, slope = sigmoid_loss(logits, label == entry % CLASSES, 1.0, alpha, gamma, "focal")
     counted = tl.where((label >= CLASSES) | (label < -2), float("nan"), (label >= -1).to(tl.float32))
@@ -35,18 +54,22 @@ def focal_loss_kernel(
         tl.store(Out + offsets, slope * counted * tl.load(GradSums + image), inside)
 
 
+def _blocks_per_image(logits: Tensor) -> int:
+    """One more than its logits fill, since they may start anywhere in the first."""
+    return ceil_div(logits.shape[1] * logits.shape[2], _BLOCK) + 1
+
+
 def _launch(inputs: Inputs, grad_sums: Tensor | None, out: Tensor) -> None:
     images, rows, classes = inputs.logits.shape
     tensors = contiguous(inputs.logits, inputs.labels, grad_sums)
-    focal_loss_kernel[(images * ceil_div(rows * classes, _BLOCK),)](
+    focal_loss_kernel[(images * _blocks_per_image(inputs.logits),)](
         *tensors, out, rows, inputs.alpha, inputs.gamma, CLASSES=classes, BLOCK=_BLOCK
     )
 
 
 def forward(inputs: Inputs, sums: Tensor) -> None:
     """Fills each image's sum."""
-    images, rows, classes = inputs.logits.shape
-    parts = sums.new_empty(images, ceil_div(rows * classes, _BLOCK))
+    parts = sums.new_empty(len(sums), _blocks_per_image(inputs.logits))
     _launch(inputs, None, parts)
     torch.sum(parts, 1, out=sums)
 
