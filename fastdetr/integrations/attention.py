@@ -101,7 +101,53 @@ def replace_transformers_attention(module: nn.Module) -> str | None:
     return "fused attention, where that is faster than sdpa"
 
 
+def _mask_with_one_row(
+    config: Any,
+    inputs_embeds: Tensor,
+    attention_mask: Tensor | None,
+    encoder_hidden_states: Tensor | None = None,
+    *other_arguments: Any,
+    **other_options: Any,
+) -> Any:
+    """transformers' mask. If it is made from padding alone its rows are all alike, and here they share memory."""
+    from transformers.masking_utils import create_bidirectional_mask
+
+    mask = create_bidirectional_mask(
+        config, inputs_embeds, attention_mask, encoder_hidden_states, *other_arguments, **other_options
+    )
+    is_padding = attention_mask is not None and attention_mask.dim() == 2 and not (other_arguments or other_options)
+    if is_padding and isinstance(mask, Tensor) and mask.dim() == 4:
+        return mask[:, :, :1].expand_as(mask)
+    return mask
+
+
+def _substitute_mask(name: str, value: Any) -> Any:
+    if name != "create_bidirectional_mask":
+        return value
+    is_theirs = getattr(value, "__module__", None) == "transformers.masking_utils"
+    return _mask_with_one_row if is_theirs else value
+
+
+class OverOurMask(OverOurLeaf):
+    """Runs the host's `forward` with a padding mask that `_in_place_of_sdpa` can tell from a mask of pairs."""
+
+    rebound = Rebound(_substitute_mask)
+    keeps_module_name = True  # transformers looks up which outputs a model records by its class's full name
+
+
+def replace_transformers_mask(module: nn.Module) -> str | None:
+    """For an encoder or decoder that makes the mask for attention modules that we have patched."""
+    host = type(module)
+    if OverOurMask.rebound(host.forward) is host.forward:
+        return None
+    if not any(isinstance(part, OverOurAttention) for part in module.modules()):
+        return None
+    mix_in(module, OverOurMask)
+    return "its padding reaches attention as a key mask"
+
+
 REPLACERS: list[Replacer] = [
     Replacer("attention", replace_multihead_attention),
     Replacer("attention", replace_transformers_attention),
+    Replacer("attention", replace_transformers_mask),
 ]

@@ -196,6 +196,20 @@ def test_attention_with_dropout_keeps_the_padding_mask():
         torch.testing.assert_close(model(**given | {"labels": None}).logits, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("case", ["detr", "conditional"])
+def test_padding_arrives_as_a_key_mask_and_hidden_states_are_still_recorded(case):
+    model = build(case, attention_dropout=1e-12)
+    given = inputs() | {"labels": None, "output_hidden_states": True}
+    expected = model(**given)
+    with mock.patch.object(fastdetr.ops, "attention", side_effect=fastdetr.ops.attention) as attention:
+        actual = fastdetr.patch(model, only="attention")(**given)
+    masks = [(call.kwargs["key_padding_mask"], call.kwargs["attn_mask"]) for call in attention.call_args_list]
+    assert all(attn_mask is None for _, attn_mask in masks)
+    assert sum(key_mask is not None for key_mask, _ in masks) == 3  # one encoder layer and two decoder layers
+    for name in ("logits", "encoder_hidden_states", "decoder_hidden_states"):
+        torch.testing.assert_close(actual[name], expected[name], atol=1e-4, rtol=1e-4)
+
+
 def test_it_changes_only_the_object_given_and_survives_copies(tmp_path):
     model, given = build("detr"), inputs()
     other, parameters = type(model)(model.config), list(model.parameters())

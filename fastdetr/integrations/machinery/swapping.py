@@ -43,6 +43,8 @@ def _subclass(mixin: type, host: type) -> type:
 
     # The same name, since libraries look modules up by it.
     members = {"__reduce_ex__": reduce, "unpatched_class": host, "__module__": mixin.__module__}
+    if getattr(mixin, "keeps_module_name", False):
+        members |= {"__module__": host.__module__, "__qualname__": host.__qualname__}
     subclass = type(host.__name__, (mixin, host), members)
     return subclass
 
