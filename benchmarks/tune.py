@@ -25,7 +25,7 @@ from fastdetr.runtime.devices import pick_device
 from fastdetr.runtime.files import replacing
 
 DEVICE = pick_device()
-USUAL = "half 32|^match_cost|^set_loss"
+USUAL = "half 32|^match_cost|^set_loss|^deformable_attention|^mask_|^uncertain_points"
 
 
 class WatchedTable(dict):
@@ -123,7 +123,7 @@ def write(path):
 
 
 def main(only: str = USUAL, rehearse: bool = False) -> None:
-    """`only` is a regular expression for the tilings' names; the default is DETR's."""
+    """`only` is a regular expression for the tilings' names; the default is what today's DETRs use."""
     if not has_real_gpu() and not rehearse:
         raise SystemExit("tuning needs a real GPU")
     defaults = dict(tiling.tables()["default"])
