@@ -139,8 +139,7 @@ def differentiable(
         # Zeros for the constant outputs would cost a launch each.
         ctx.set_materialize_grads(len(outputs) - len(constant_outputs) > 1)
 
-    @once_differentiable
-    def differentiate(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    def gradients_of_inputs(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         grad_inputs: list[Tensor | None] = [None] * len(forward.names)
         if all(grad is None for grad in grad_outputs):
             return tuple(grad_inputs)
@@ -152,6 +151,14 @@ def differentiable(
             if ctx.needs_input_grad[place]:
                 grad_inputs[place] = results[result]
         return tuple(grad_inputs)
+
+    refusing_a_second_derivative = once_differentiable(gradients_of_inputs)
+
+    def differentiate(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        # The guard costs host time, and has something to do only under `create_graph`.
+        if torch.is_grad_enabled():
+            return refusing_a_second_derivative(ctx, *grad_outputs)
+        return gradients_of_inputs(ctx, *grad_outputs)
 
     def run_and_remember(ctx: Any, *flat: Any) -> Outputs:
         output = forward.run(*flat)
