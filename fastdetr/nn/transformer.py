@@ -1,6 +1,7 @@
 """DETR's transformer. Tokens are [L, B, D], as in the original."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,29 @@ from fastdetr.cpu.linear import linear
 from fastdetr.nn.attention import MultiheadAttention
 from fastdetr.nn.stock import Checkpointable, has_hooks, is_stock
 from fastdetr.nn.transformer_layers import DecoderLayer, EncoderLayer, Memory, Projected
+from fastdetr.reference.dropout import draw_keys, supplied
+
+_STOCK_PARTS = (EncoderLayer, DecoderLayer, MultiheadAttention, nn.Linear, nn.LayerNorm, nn.Dropout)
+
+
+def _with_one_draw(layers: Any, tokens: Tensor, key_lengths: Sequence[int]) -> Sequence[Callable[..., Tensor]]:
+    """The layers, with all their dropout keys drawn in one launch. A recomputed layer gets the same ones again."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not layers.training:
+        return layers
+    # Someone else's part might recompute itself, and then it has to draw for itself.
+    parts = [part for layer in layers for part in (layer, *layer.children())]
+    if not all(type(part) in _STOCK_PARTS and "forward" not in vars(part) for part in parts):
+        return layers
+    if not any(layer.dropout.p > 0 for layer in layers):
+        return layers
+    counts = [layer.count_dropout_keys(tokens, key_lengths) for layer in layers]
+    shares = draw_keys(sum(counts), device=tokens.device).split(counts)
+    return [functools.partial(_call_with_keys, layer, keys) for layer, keys in zip(layers, shares, strict=True)]
+
+
+def _call_with_keys(layer: nn.Module, keys: Tensor, *inputs: Any) -> Tensor:
+    with supplied(keys):
+        return layer(*inputs)
 
 
 class Encoder(nn.Module, Checkpointable):
@@ -23,7 +47,7 @@ class Encoder(nn.Module, Checkpointable):
 
     def forward(self, tokens: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
         """Takes tokens and positions [L, B, D] and boolean padding [B, L], and returns the memory [L, B, D]."""
-        for layer in self.layers:
+        for layer in _with_one_draw(self.layers, tokens, [tokens.shape[0]]):
             tokens = self.run(layer, tokens, positions, padding)
         return tokens if self.norm is None else self.norm(tokens)
 
@@ -41,7 +65,8 @@ class Decoder(nn.Module, Checkpointable):
         """Takes the queries' positions [Q, B, D], and returns every layer's normalised output [layers, Q, B, D]."""
         tokens = positions.new_zeros(positions.shape)
         outputs = []
-        for layer, projected in zip(self.layers, self._project(memory), strict=True):
+        layers = _with_one_draw(self.layers, tokens, [tokens.shape[0], memory.keys.shape[0]])
+        for layer, projected in zip(layers, self._project(memory), strict=True):
             tokens = self.run(layer, tokens, positions, memory, projected)
             if self.feeds_norm:
                 tokens = self.norm(tokens)
@@ -114,6 +139,13 @@ class Transformer(nn.Module):
         if place is not None:
             memory = memory.gather(0, place)
         return outputs.transpose(1, 2), memory.unflatten(0, (height, width)).permute(2, 3, 0, 1)
+
+    def autocast_parameters(self) -> list[nn.Parameter]:
+        """The parameters that only matrix products read, which autocast would cast one by one."""
+        layers = [part for part in self.modules() if is_stock(part, EncoderLayer) or is_stock(part, DecoderLayer)]
+        parts = [part for layer in layers for part in layer.children()]
+        plain = [part for part in parts if is_stock(part, nn.Linear) or is_stock(part, MultiheadAttention)]
+        return [parameter for part in plain for parameter in part.parameters()]
 
     def _packs_tokens(self) -> bool:
         """The kernel skips trailing padding. Hooks, though, expect tokens in the image's order."""

@@ -1,6 +1,6 @@
 """DETR's encoder and decoder layers. Tokens are [L, B, D], as in the original."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from fastdetr.config import ModelConfig
 from fastdetr.cpu.linear import linear
 from fastdetr.nn.attention import MultiheadAttention
 from fastdetr.nn.stock import apply_linear, dropout_rate, has_hooks, is_stock
+from fastdetr.reference.attention import padded_length
+from fastdetr.reference.dropout import keys_taken
 
 
 class Memory(NamedTuple):
@@ -43,6 +45,16 @@ class _Layer(nn.Module):
         self.linear1 = nn.Linear(config.hidden_dim, config.dim_feedforward)
         self.dropout = nn.Dropout(config.dropout)
         self.linear2 = nn.Linear(config.dim_feedforward, config.hidden_dim)
+
+    def count_dropout_keys(self, tokens: Tensor, key_lengths: Sequence[int]) -> int:
+        """How many keys a call on tokens [L, B, D] draws, given the length of what each attention module attends to."""
+        length, batch, features = tokens.shape
+        after_a_branch = keys_taken(length * batch + features)
+        count = keys_taken(length * batch + self.linear1.out_features) + after_a_branch
+        for keys in key_lengths:
+            count += keys_taken(batch, self.self_attn.num_heads, padded_length(length) + padded_length(keys))
+            count += after_a_branch
+        return count
 
     def _residual(
         self, tokens: Tensor, branch: Callable[[Tensor], Tensor], dropout: nn.Dropout, norm: nn.LayerNorm

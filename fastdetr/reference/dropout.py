@@ -7,16 +7,49 @@ Bernoulli noise. A kernel pays one multiplication per entry, in any tiling and i
 """
 
 import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 _INT32 = torch.iinfo(torch.int32)
+_KEYS_IN_16_BYTES = 4
+
+
+class _Supply(threading.local):
+    keys: Tensor | None = None
+
+
+_supply = _Supply()
 
 
 def draw_keys(*shape: int, device: torch.device) -> Tensor:
-    """Draws int32 keys from the device's default generator."""
-    return torch.randint(_INT32.min, _INT32.max, shape, dtype=torch.int32, device=device)
+    """Returns new int32 keys: from those `supplied` while they last, or else from the device's default generator."""
+    supply = None if torch.compiler.is_compiling() else _supply.keys
+    if supply is None or supply.device != device or len(supply) < keys_taken(*shape):
+        return torch.randint(_INT32.min, _INT32.max, shape, dtype=torch.int32, device=device)
+    _supply.keys = supply[keys_taken(*shape) :]
+    return supply[: math.prod(shape)].view(shape)
+
+
+def keys_taken(*shape: int) -> int:
+    """How much of a supply one `draw_keys` uses up. The next keys stay aligned, for the kernels' wide loads."""
+    return math.ceil(math.prod(shape) / _KEYS_IN_16_BYTES) * _KEYS_IN_16_BYTES
+
+
+@contextmanager
+def supplied(keys: Tensor) -> Iterator[None]:
+    """Within the block, this thread's `draw_keys` hands out these keys in turn, and so launches nothing.
+
+    Code that will be recomputed, as by activation checkpointing, must hold the whole block or none of it.
+    """
+    previous, _supply.keys = _supply.keys, keys
+    try:
+        yield
+    finally:
+        _supply.keys = previous
 
 
 def keep_threshold(dropout_p: float) -> int:

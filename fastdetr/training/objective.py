@@ -1,11 +1,13 @@
 """A batch's loss, eagerly or as one CUDA graph over forward, criterion and backward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastdetr.models.detector import Detector
+from fastdetr.nn.transformer import Transformer
 from fastdetr.ops.registry import OPS
 from fastdetr.runtime.devices import autocast
 from fastdetr.runtime.graphs import Graphs, with_memory_of_graphs
@@ -66,6 +68,9 @@ class GraphedObjective(nn.Module):
         # Every graph writes here, or each would hold a copy of its own.
         self.gradients = first.new_zeros(sum(parameter.numel() for parameter in self.trained.values()))
         self.graphs = Graphs(first.device)
+        transformers = [part for part in eager.modules() if isinstance(part, Transformer)]
+        cast = {parameter for transformer in transformers for parameter in transformer.autocast_parameters()}
+        self.cast_names = [name for name in self.trained if self.trained[name] in cast and eager.dtype != torch.float32]
 
     def forward(self, batch: Batch, num_boxes: Tensor) -> tuple[Tensor, Tensor]:
         return with_memory_of_graphs(lambda: self._loss(batch, num_boxes), self.graphs.device)
@@ -79,10 +84,26 @@ class GraphedObjective(nn.Module):
         return _Precomputed.apply(loss, self.gradients, *self.trained.values()), logged
 
     def _loss_and_gradients(self, num_boxes: Tensor, *tensors: Tensor) -> list[Tensor]:
-        # Aliases of the live weights. The parameters' own autograd nodes belong to another stream, and carry
-        # DDP's hooks.
-        aliases = {name: parameter.detach().requires_grad_() for name, parameter in self.trained.items()}
-        loss, logged = torch.func.functional_call(self.eager, aliases, (Batch.from_tensors(*tensors), num_boxes))
-        gradients = torch.autograd.grad(loss, list(aliases.values()))
-        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradients)
+        weights = self._weights()
+        loss, logged = torch.func.functional_call(self.eager, weights, (Batch.from_tensors(*tensors), num_boxes))
+        gradients = torch.autograd.grad(loss, list(weights.values()))
+        places = self.gradients.split([gradient.numel() for gradient in gradients])
+        _copy_all(places, [gradient.reshape(-1) for gradient in gradients])
         return [loss.detach(), logged]
+
+    def _weights(self) -> dict[str, Tensor]:
+        """Stand-ins for the parameters, whose own autograd nodes belong to another stream and carry DDP's hooks.
+
+        Those that autocast would cast one by one are cast together here. The others share the parameters' memory.
+        """
+        weights = {name: parameter.detach() for name, parameter in self.trained.items()}
+        cast = {name: torch.empty_like(weights[name], dtype=self.eager.dtype) for name in self.cast_names}
+        _copy_all(list(cast.values()), [weights[name] for name in cast])
+        return {name: weight.requires_grad_() for name, weight in (weights | cast).items()}
+
+
+def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies and casts in a few launches. torch merges copies only if their sources have one dtype."""
+    for dtype in dict.fromkeys(source.dtype for source in sources):
+        places = [place for place, source in enumerate(sources) if source.dtype == dtype]
+        torch._foreach_copy_([targets[place] for place in places], [sources[place] for place in places])

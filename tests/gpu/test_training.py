@@ -77,6 +77,17 @@ def test_graphed_steps_with_dropout_and_accumulation_are_the_eager_ones(replays)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
+def test_a_graphs_weights_cast_together_give_autocasts_own_gradients():
+    eager, batch = objective_of(torch.bfloat16, dropout=0.0), batch_of(64, [2, 1])
+    graphed = GraphedObjective(copy.deepcopy(eager))
+    assert graphed.cast_names and not any("embed" in name or "norm" in name for name in graphed.cast_names)
+    for objective in (eager, graphed, graphed, graphed):  # the last is a replay
+        objective.zero_grad()
+        objective(batch, three_boxes())[0].backward()
+    assert len(graphed.graphs) == 1
+    torch.testing.assert_close(gradients_of(graphed), gradients_of(eager))
+
+
 def test_each_replay_has_fresh_dropout_and_overwrites_the_last_ones_gradients():
     graphed, batch = GraphedObjective(objective_of(dropout=0.3)), batch_of(64, [2, 1])
     losses = [graphed(batch, three_boxes())[0] for _ in range(4)]

@@ -126,6 +126,8 @@ class Kernel:
 
     def _overwritten(self, arguments, results):
         """The tensors that the op writes without reading them."""
+        if self.name == "_foreach_copy_":
+            return arguments["self"]
         if not self.written or self.name in ("copy_", "fill_", "zero_"):
             return device.tensors_in(results)
         return device.tensors_in([arguments.get(name) for name in self.written if self.parameters[name].is_out])
