@@ -71,6 +71,19 @@ def fold(weight: Tensor, bias: Tensor | None, affine: Affine) -> Folded:
     return Folded(torch.mul(weight, affine.scale, out=scaled), shift)
 
 
+def fold_all(convs: Sequence[nn.Conv2d], affines: Sequence[Affine]) -> list[Folded]:
+    """Folds each convolution as `fold` does. In training on a GPU, all weights share one kernel in each direction."""
+    weights = [conv.weight for conv in convs]
+    scales = [affine.scale for affine in affines]
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    trains_on_gpu = weights[0].is_cuda and _needs_grad(*weights) and not _needs_grad(*scales)
+    are_alike = all([conv.bias is None and conv.weight.dtype == weights[0].dtype for conv in convs])
+    if is_traced or not trains_on_gpu or not are_alike or current_backend() == "reference":
+        return [fold(conv.weight, conv.bias, affine) for conv, affine in zip(convs, affines, strict=True)]
+    folded = ops.fold_weights(weights, scales, convolution_dtype(weights[0]))
+    return [Folded(weight, affine.shift) for weight, affine in zip(folded, affines, strict=True)]
+
+
 def convolution_dtype(weight: Tensor) -> torch.dtype:
     """The dtype in which a convolution with this weight would run now."""
     device = weight.device.type

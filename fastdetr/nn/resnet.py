@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from fastdetr.config import RESNETS
 from fastdetr.cpu.convolution import Workspace
-from fastdetr.nn.folding import Folded, affines_of, convolve, fold, is_plain_convolution, zero_outside
+from fastdetr.nn.folding import Folded, affines_of, convolve, fold_all, is_plain_convolution, zero_outside
 from fastdetr.nn.stock import Checkpointable, has_hooks, is_stock
 
 STAGES = ("layer1", "layer2", "layer3", "layer4")
@@ -33,7 +33,8 @@ def fold_units(units: list[Unit]) -> Foldings:
     if not plain:
         return {}
     affines = affines_of([unit.norm for unit in plain])
-    return {conv: fold(conv.weight, conv.bias, affine) for (conv, _), affine in zip(plain, affines, strict=True)}
+    convs = [unit.conv for unit in plain]
+    return dict(zip(convs, fold_all(convs, affines), strict=True))
 
 
 def _run_unit(

@@ -6,6 +6,7 @@ from fastdetr.ops.bias_relu import bias_relu
 from fastdetr.ops.box_iou import box_iou
 from fastdetr.ops.deformable_attention import deformable_attention, deformable_attention_from_offsets
 from fastdetr.ops.focal_loss import focal_loss
+from fastdetr.ops.fold_weights import fold_weights
 from fastdetr.ops.index_pairs import index_pairs
 from fastdetr.ops.linear_assignment import linear_assignment
 from fastdetr.ops.mask_cost import mask_cost
@@ -23,6 +24,7 @@ __all__ = [
     "deformable_attention",
     "deformable_attention_from_offsets",
     "focal_loss",
+    "fold_weights",
     "index_pairs",
     "linear_assignment",
     "mask_cost",

@@ -6,6 +6,7 @@ import torch
 from helpers import TINY, as_outputs, detr_criterion, random_boxes, random_targets, tiny_model
 from toy_data import write_coco
 
+import fastdetr
 from fastdetr import Targets, TrainConfig, Trainer
 from fastdetr.config import LossConfig
 from fastdetr.data.batching import collate
@@ -86,6 +87,16 @@ def test_a_graphs_weights_cast_together_give_autocasts_own_gradients():
         objective(batch, three_boxes())[0].backward()
     assert len(graphed.graphs) == 1
     torch.testing.assert_close(gradients_of(graphed), gradients_of(eager))
+
+
+def test_weights_folded_together_give_the_gradients_of_those_folded_one_by_one():
+    body, images = tiny_model().backbone_body().cuda(), torch.randn(1, 3, 32, 32, device="cuda")
+    trained = [parameter for parameter in body.parameters() if parameter.requires_grad]
+    results = []
+    for name in ("auto", "reference"):
+        with fastdetr.backend(name):
+            results.append(torch.autograd.grad(body(images)[-1].square().mean(), trained))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 def test_each_replay_has_fresh_dropout_and_overwrites_the_last_ones_gradients():
