@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from fastdetr.runtime import constants
 from fastdetr.runtime import graphs as module
 from fastdetr.runtime.graphs import Graphs, with_memory_of_graphs
 
@@ -64,6 +65,19 @@ def test_a_graph_outlives_any_number_of_others():
             other.run(square, ones((8, 8)))
         del other
         assert torch.cuda.memory_allocated() >= held  # the first graph's cuBLAS workspace is among it
+
+
+def test_a_graph_keeps_its_constants_whether_or_not_they_were_cached(monkeypatch):
+    monkeypatch.setattr(constants, "_kept", {})
+    monkeypatch.setattr(constants, "_MOST_KEPT", 1)
+    constants.constant((1.0, 2.0), GPU)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total = constants.constant((1.0, 2.0), GPU) + constants.constant((10.0, 20.0), GPU)
+    for value in (5.0, 6.0):  # these empty the cache, and would take the first one's memory
+        constants.constant((value, value), GPU)
+    graph.replay()
+    assert total.tolist() == [11, 22]
 
 
 def waits(x):

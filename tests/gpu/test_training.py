@@ -1,9 +1,14 @@
 import copy
+import json
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
 import simulated_gpu
 import torch
 from helpers import TINY, as_outputs, detr_criterion, random_boxes, random_targets, tiny_model
+from simulated_gpu.relay import RUN
 from toy_data import write_coco
 
 import fastdetr
@@ -166,7 +171,7 @@ def test_the_trainers_steps_do_not_wait_once_warm(data, tmp_path, monkeypatch, w
             return step(*arguments)
 
     monkeypatch.setattr(Loop, "_step", strict_from_the_third)
-    settings = {"batch_size": 8, "augmentation": "none", "epochs": 3, "eval_every": 3, "num_workers": 1}
+    settings = {"batch_size": 8, "augmentation": "none", "epochs": 3, "eval_every": 3, "num_workers": None}
     assert fit(data, tmp_path, precision=precision, **settings)["train_loss"] > 0
     assert len(steps) == 3 and len(replays) == (precision == "bf16")
 
@@ -177,6 +182,14 @@ def test_a_finished_run_frees_its_graphs_at_once(data, tmp_path, replays, no_gar
     torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports torch._dynamo, which keeps its callers' frames
     fit(data, tmp_path, batch_size=8, augmentation="none", epochs=3, eval_every=3)
     assert replays and not graphs._enabled
+
+
+@pytest.mark.simulated
+def test_detr_r50_finishes_an_epoch_and_its_evaluation_with_graphs_on_a_small_card():
+    command = [*RUN, Path(__file__).with_name("epoch_memory.py"), "--batch_size", "4", "--steps", "12"]
+    card = {"SIMULATED_GPU_VALUES": "0", "SIMULATED_GPU_GIB": "6"}
+    report = json.loads(subprocess.check_output(command, env=os.environ | card))
+    assert report["finished"] and report["captures"] > 0
 
 
 @pytest.mark.parametrize(("dtype", "packed"), [(torch.float16, False), (torch.bfloat16, True)])
