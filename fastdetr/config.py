@@ -69,6 +69,11 @@ class ModelConfig(_Settings):
     decoder_feeds_norm: bool = False
     norm_eps: float = 1e-5  # of Faster R-CNN's and RetinaNet's frozen BatchNorm
 
+    # A network of transformers has its own config in place of DETR_OPTIONS. The other fields override that.
+    transformers_config: dict[str, Any] | None = None
+    tied_weights: dict[str, str] | None = None  # its parameters' further names, each with its first
+    top_k: int | None = None  # how many pairs of query and class its scores are cut to; by default `num_queries`
+
     num_classes: int = 91
     class_names: list[str] | None = None
     class_ids: list[ClassId] | None = None  # the dataset's own id of each class; by default its index
@@ -96,6 +101,8 @@ class ModelConfig(_Settings):
         for name in (*positive, "image_size", "max_size", "size_divisor"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
+        if self.top_k is not None and self.top_k < 1:
+            raise ValueError(f"top_k must be at least 1, got {self.top_k}")
         if self.hidden_dim % self.nheads or self.hidden_dim % 4:
             raise ValueError(f"hidden_dim {self.hidden_dim} must be a multiple of 4 and of nheads, {self.nheads}")
         for name in ("class_names", "class_ids"):
@@ -182,6 +189,22 @@ PREPROCESSING_OPTIONS = (
     "size_divisor",
     "interpolation",
     "antialias",
+)
+
+# The fields that only a network of transformers has, and those that mean nothing to one.
+NETWORK_OPTIONS = ("transformers_config", "tied_weights", "top_k")
+DETR_OPTIONS = (
+    "backbone",
+    "dilation",
+    "position_embedding",
+    "enc_layers",
+    "dec_layers",
+    "dim_feedforward",
+    "hidden_dim",
+    "nheads",
+    "pre_norm",
+    "decoder_feeds_norm",
+    "norm_eps",
 )
 
 LETR_SETTINGS: Fields = {

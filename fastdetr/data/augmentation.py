@@ -23,6 +23,15 @@ _SIDES_BEFORE_CROP = (400, 500, 600)
 _SMALLEST_CROP = 384
 _LARGEST_CROP = 600
 _JITTER = v2.ColorJitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.4)
+_ZOOM = v2.Compose(
+    [
+        v2.RandomPhotometricDistort(),
+        v2.RandomZoomOut(),
+        v2.RandomApply([v2.RandomIoUCrop()], p=0.8),
+        v2.SanitizeBoundingBoxes(),
+    ]
+)
+_ZOOM_DETAIL = 2
 _INTERPOLATIONS = {
     "bilinear": InterpolationMode.BILINEAR,
     "bicubic": InterpolationMode.BICUBIC,
@@ -75,18 +84,34 @@ class Augmentation:
     mirror: float = 0
     upside_down: float = 0
     jitter: bool = False
+    zooms: bool = False  # whether `zoom` comes before the plan
 
     @classmethod
     def named(cls, name: str, config: ModelConfig, lines: bool = False) -> "Augmentation":
-        """`none` prepares images as evaluation does, `flips` adds flips, and `full` is DETR's or LETR's recipe."""
+        """`none` prepares images as evaluation does, and `flips` adds flips.
+
+        `full` is DETR's or LETR's recipe, and `zoom` is RT-DETR's.
+        """
         if name == "none":
             return cls(config)
         mirror = 0.25 if lines else 0.5
         upside_down = 0.25 if lines else 0
         if name == "flips":
             return cls(config, mirror=mirror, upside_down=upside_down)
+        if name == "zoom":
+            if lines:
+                raise ValueError("the augmentation zoom crops around boxes, so it cannot train a model of lines")
+            return cls(config, mirror=mirror, zooms=True)
         scales = _LINE_SCALES if lines else _BOX_SCALES
         return cls(config, scales, crops=True, mirror=mirror, upside_down=upside_down, jitter=lines)
+
+    def zoom(self, image: Tensor, target: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Changes an image's colours, zooms out and crops, as SSD does. It takes and returns `tv_tensors`."""
+        # Zooming out makes up to 16 times the pixels, so a large photo first loses those that no crop would show.
+        short_side = _ZOOM_DETAIL * self.config.short_side
+        if min(image.shape[1:]) > short_side and self.config.resize != "none":
+            image, target = v2.Resize(short_side)(image, target)
+        return _ZOOM(image, target)
 
     def plan(self, size: Size, rng: random.Random) -> Plan:
         """Draws the plan for an image of `size`."""

@@ -42,6 +42,7 @@ class Samples(Dataset):
     proposals: bool = False
     transforms: Transforms | None = None  # a user's own, in the style of transforms.v2; they run before the resize
     graph_grid: int | None = None
+    zooming_epochs: int = 0  # for how many epochs an augmentation that zooms does so
 
     def plan(self, epoch: int, index: int, size: Size) -> Plan:
         """Returns an image's augmentation in one epoch."""
@@ -85,6 +86,8 @@ class Samples(Dataset):
             image, target = self.split.sample(index, self.masks)
             if self.transforms is not None:
                 image, target = _transformed(self.transforms, image, target)
+            if self.augmentation.zooms and epoch < self.zooming_epochs:
+                image, target = _transformed(self.augmentation.zoom, image, target)
             plan = self.plan(epoch, index, (image.shape[1], image.shape[2]))
             pixels = apply_to_pixels(image, plan)
         labels = self.label_of_class[target["labels"]]

@@ -26,7 +26,9 @@ def recording_attention(model: Detector) -> Iterator[dict[str, Call]]:
     """Yields a dict, which this thread's forward pass in the block fills with what `attention_maps` needs."""
     transformer = getattr(getattr(model, "detr", model), "transformer", None)
     if transformer is None or len(transformer.encoder.layers) == 0:
-        raise ValueError(f"attention maps need an encoder and a decoder, which this {model.config.architecture} lacks")
+        raise ValueError(
+            f"attention maps need DETR's own encoder and decoder, which this {model.config.architecture} lacks"
+        )
     watched = {
         "transformer": transformer,
         "encoder": transformer.encoder.layers[-1].self_attn,

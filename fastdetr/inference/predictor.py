@@ -138,7 +138,8 @@ class Predictor:
         if threshold is None:
             threshold = self.threshold
         has_graphs = self.graphs is not None and self.graphs.enabled
-        grid = bucket_grid(self.config.short_side) if has_graphs else None
+        # Where padding would change the results, each size has a graph of its own.
+        grid = bucket_grid(self.config.short_side) if has_graphs and self.model.ignores_padding else None
         feeder = Feeder(source, self.model, self.device, grid=grid, on_error=on_error)
         running = None
         for batch in feeder.batches(indices, self.batch_size):

@@ -39,11 +39,13 @@ class Localisation(NamedTuple):
         reg_scale: A distance's unit is the reference box's size divided by this. It has one element.
         recounts_denoising: DDF balances matched against unmatched queries by their numbers. The original takes those
             of the ordinary queries for the denoising ones too, and transformers counts again.
+        queries_in_use: How many of an image's queries DDF counts, if not all. The others' scores must be zero.
     """
 
     bins: Tensor
     reg_scale: Tensor
     recounts_denoising: bool = False
+    queries_in_use: Tensor | None = None
 
     @classmethod
     def of(cls, edges: Edges, up: Tensor, reg_scale: Tensor, recounts_denoising: bool = False) -> "Localisation":
@@ -83,7 +85,7 @@ class Localisation(NamedTuple):
         if not teachers:
             return torch.stack([fgl, torch.zeros_like(fgl)]), fgl.new_zeros(())
         teacher = _stacked([layer.teacher or teachers[0] for layer in edges])
-        factors, matched_share = _distillation_factors(teacher, slots, iou, matched_share)
+        factors, matched_share = _distillation_factors(teacher, slots, iou, matched_share, self.queries_in_use)
         ddf = (factors * _divergence(logits, teacher.edge_logits)).sum((1, 2))
         return torch.stack([fgl, ddf]), matched_share[-1]
 
@@ -128,12 +130,13 @@ def _divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
 
 
 def _distillation_factors(
-    teacher: Teacher, slots: Slots, iou: Tensor, matched_share: Tensor | None
+    teacher: Teacher, slots: Slots, iou: Tensor, matched_share: Tensor | None, queries_in_use: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """What multiplies each query's divergence [L, B, Q], and the matched queries' share of the loss [L]."""
     _, images, queries, _ = teacher.class_logits.shape
     matched_count = slots.matched.sum((1, 2))
-    counts = torch.stack([matched_count, images * queries - matched_count])
+    counted = queries if queries_in_use is None else queries_in_use
+    counts = torch.stack([matched_count, images * counted - matched_count])
     if matched_share is None:
         roots = counts.sqrt()
         matched_share = roots[0] / roots.sum(0).clamp(min=1)

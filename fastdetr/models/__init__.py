@@ -3,7 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-from fastdetr.config import ModelConfig
+from fastdetr.config import NETWORK_OPTIONS, ModelConfig
 from fastdetr.models.families import FAMILIES
 
 if TYPE_CHECKING:
@@ -22,6 +22,9 @@ def build(config: ModelConfig, backbone: "nn.Module | None" = None) -> "Detector
     if config.architecture not in FAMILIES:
         raise ValueError(f"architecture must be one of {', '.join(FAMILIES)}, got {config.architecture!r}")
     family = FAMILIES[config.architecture]
+    for name in NETWORK_OPTIONS:
+        if family.network is None and getattr(config, name) is not None:
+            raise ValueError(f"{name} is for the networks of transformers, and {family.name} is not one")
     class_name = family.mask_model_class if config.masks else family.model_class
     if class_name is None:
         raise ValueError(f"{family.name} has no mask head")

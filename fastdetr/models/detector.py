@@ -1,5 +1,6 @@
 """What the trainer, the predictor and the weight files need from any model."""
 
+import copy
 import dataclasses
 import os
 import re
@@ -41,7 +42,17 @@ class Detector(nn.Module):
 
     @property
     def replayable(self) -> bool:
-        """Whether `infer` and `losses` need only a batch's tensors and never wait for the device, as graphs ask."""
+        """Whether `infer` needs only a batch's tensors and never waits for the device, as graphs ask."""
+        return False
+
+    @property
+    def replayable_in_training(self) -> bool:
+        """The same for `losses`, whose batches are then padded to a few sizes."""
+        return self.replayable
+
+    @property
+    def may_leave_parameters_unused(self) -> bool:
+        """Whether `losses` may give some parameter no gradient."""
         return False
 
     @property
@@ -88,6 +99,19 @@ class Detector(nn.Module):
     def by_class(self, key: str, rows: Tensor, num_classes: int) -> Tensor:
         """Returns a view [logits, ...] of a class head's tensor, in the order of the family's `scores`."""
         return rows.unflatten(0, (self.family.scores.num_logits(num_classes), -1))
+
+    def by_query(self, rows: Tensor) -> Tensor:
+        """Returns a view [..., rows, D] of a query embedding's tensor, in which further queries would come last."""
+        return rows
+
+    def finish_transfer(self, source: "Detector") -> None:
+        """Takes from `source` what its class heads hold beside their classes' rows."""
+
+    def exportable(self) -> "Detector":
+        """Returns a copy in eval mode, in fp32 on the CPU, that an exporter can trace."""
+        plain = copy.deepcopy(self).to("cpu", torch.float32)
+        plain.fix_for_inference(torch.float32)
+        return plain
 
     def key_in(self, source: "Detector", key: str) -> str | None:
         """Returns the key in `source` that one of this model's tensors starts from, or None for a new part."""

@@ -38,11 +38,13 @@ class PostProcess(nn.Module):
 
 
 @torch.no_grad()
-def best_detections(outputs: Outputs, sizes: Sizes, reading: Scores, threshold: float) -> list[Detections]:
+def best_detections(
+    outputs: Outputs, sizes: Sizes, reading: Scores, threshold: float, top_k: int | None = None
+) -> list[Detections]:
     """Returns each image's detections that score at least `threshold`, by falling score, with their `queries`.
 
-    Under a softmax, each query gives its likeliest class. Sigmoids score the classes separately, so the Q best
-    pairs of query and class are taken.
+    Under a softmax, each query gives its likeliest class. Sigmoids score the classes separately, so the `top_k`
+    best pairs of query and class are taken, and by default Q of them.
     """
     probabilities = _probabilities(outputs["pred_logits"], reading)
     _, num_queries, num_classes = probabilities.shape
@@ -51,7 +53,7 @@ def best_detections(outputs: Outputs, sizes: Sizes, reading: Scores, threshold: 
         scores, queries = scores.sort(descending=True, stable=True)
         labels = labels.gather(1, queries)
     else:
-        scores, pairs = probabilities.flatten(1).topk(num_queries)
+        scores, pairs = probabilities.flatten(1).topk(min(top_k or num_queries, num_queries * num_classes))
         queries = pairs // num_classes
         labels = pairs % num_classes
 

@@ -10,11 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastdetr.config import PREPROCESSING_OPTIONS, ModelConfig
+from fastdetr.config import DETR_OPTIONS, NETWORK_OPTIONS, PREPROCESSING_OPTIONS, ModelConfig
+from fastdetr.models.families import FAMILIES
 from fastdetr.runtime.files import JsonObject, replacing, write_json
 
-# Version 2 adds PREPROCESSING_OPTIONS.
-FORMAT_VERSION = 2
+# Version 2 adds PREPROCESSING_OPTIONS, and version 3 the networks of transformers.
+FORMAT_VERSION = 3
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 
@@ -50,9 +51,16 @@ def write(folder: str | os.PathLike[str], config: ModelConfig, state: Mapping[st
 def stored_config(config: ModelConfig) -> JsonObject:
     """The contents of config.json, in the oldest version that can hold them, so that older releases read it too."""
     fields = dataclasses.asdict(config)
+    if FAMILIES[config.architecture].network is not None:
+        return {"format_version": 3} | _without(fields, DETR_OPTIONS)
+    fields = _without(fields, NETWORK_OPTIONS)
     if any(fields[name] != getattr(ModelConfig, name) for name in PREPROCESSING_OPTIONS):
         return {"format_version": 2, **fields}
-    return {"format_version": 1} | {name: value for name, value in fields.items() if name not in PREPROCESSING_OPTIONS}
+    return {"format_version": 1} | _without(fields, PREPROCESSING_OPTIONS)
+
+
+def _without(fields: JsonObject, names: tuple[str, ...]) -> JsonObject:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def read_config(stored: JsonObject) -> ModelConfig:

@@ -1,10 +1,11 @@
 """Messages and progress bars."""
 
+import contextlib
 import functools
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -27,6 +28,20 @@ if logger.level == logging.NOTSET:
 @functools.cache
 def warn_once(message: str) -> None:
     logger.warning(message)
+
+
+@contextlib.contextmanager
+def only_warnings() -> Iterator[None]:
+    """Drops lesser messages in the block."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    logger.addFilter(is_warning)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_warning)
 
 
 def progress(items: Iterable[Any] | None, title: str, total: int, **options: Any) -> Any:

@@ -41,7 +41,8 @@ class TrainConfig(LossConfig):
     """By default the split named train, or else the one that is not meant for scoring."""
     val_split: str | None = None
     """Without a validation split, a tenth of the training images is held out."""
-    augmentation: Literal["full", "flips", "none"] | None = None
+    augmentation: Literal["full", "flips", "zoom", "none"] | None = None
+    """full is DETR's flips, scales and crops. zoom is RT-DETR's colour changes, zooms out, crops and flips."""
     group_by_size: bool = True
     """Batch images of similar augmented size, which saves padding."""
 
@@ -162,7 +163,7 @@ class ResolvedConfig(TrainConfig):
 
     epochs: int = field()
     batch_size: int = field()
-    augmentation: Literal["full", "flips", "none"] = field()
+    augmentation: Literal["full", "flips", "zoom", "none"] = field()
     optimizer: Literal["adamw", "sgd"] = field()
     lr: float = field()
     lr_backbone: float = field()

@@ -47,7 +47,10 @@ class Loop:
             samples.graph_grid = self.grid
         if ranks.count > 1:
             self.module = nn.parallel.DistributedDataParallel(
-                self.module, broadcast_buffers=False, gradient_as_bucket_view=True
+                self.module,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=objective.model.may_leave_parameters_unused,
             )
 
     @property

@@ -30,7 +30,7 @@ class Objective(nn.Module):
 
     def can_be_captured(self, device: torch.device) -> bool:
         """Whether a CUDA graph can hold the forward pass, the criterion and the backward pass on this device."""
-        if device.type != "cuda" or not self.model.replayable:
+        if device.type != "cuda" or not self.model.replayable_in_training:
             return False
         if self.dtype == torch.float16:  # its loss must be scaled before the backward pass
             return False
@@ -86,7 +86,7 @@ class GraphedObjective(nn.Module):
     def _loss_and_gradients(self, num_boxes: Tensor, *tensors: Tensor) -> list[Tensor]:
         weights = self._weights()
         loss, logged = torch.func.functional_call(self.eager, weights, (Batch.from_tensors(*tensors), num_boxes))
-        gradients = torch.autograd.grad(loss, list(weights.values()))
+        gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         places = self.gradients.split([gradient.numel() for gradient in gradients])
         _copy_all(places, [gradient.reshape(-1) for gradient in gradients])
         return [loss.detach(), logged]

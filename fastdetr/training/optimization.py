@@ -133,12 +133,17 @@ class Optimization:
         self.loss_scale.mul_(torch.where(overflowed, 0.5, 1.0 + grows))
 
 
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    """Returns the means and variances of a model's BatchNorms that are not frozen."""
+    norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+    return [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
+
+
 class _NormStatistics:
     """The running statistics of BatchNorms that are not frozen. A skipped step's forward pass has changed them too."""
 
     def __init__(self, model: nn.Module) -> None:
-        norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
-        self.live = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
+        self.live = running_statistics(model)
         self.last_good = torch.cat(self.live) if self.live else torch.empty(0)
 
     def keep_or_undo(self, undo: Tensor) -> None:

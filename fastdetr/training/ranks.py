@@ -46,6 +46,12 @@ class Ranks:
         dist.all_reduce(total, group=self.host_group)
         return total.tolist()
 
+    def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Gives tensors on the device the first rank's values. All ranks must call."""
+        if self.count > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+
     def wait(self) -> None:
         """Returns once all ranks have called."""
         self.add_up([0])

@@ -24,6 +24,8 @@ from fastdetr.training.signals import Signals
 from fastdetr.training.validation import Validation, samples_for
 from fastdetr.weights.tensors import load_exactly, state_of
 
+_SHARE_WITHOUT_ZOOM = 8  # as in D-FINE, the last eighth of a run sees whole images
+
 
 class UserParts(NamedTuple):
     """The objects that a Trainer was given beside its config."""
@@ -120,6 +122,7 @@ class Run:
 
         samples = samples_for(model, self.selection.train, config.augmentation, config.seed)
         samples.transforms = transforms
+        samples.zooming_epochs = config.epochs - config.epochs // _SHARE_WITHOUT_ZOOM
         names = samples.split.classes.names
         unknown = [name for name, label in zip(names, samples.label_of_class, strict=True) if label < 0]
         if unknown:

@@ -56,7 +56,8 @@ def new_model(config: TrainConfig, train: Split, backbone: nn.Module | None) -> 
     if config.backbone_weights not in (None, "none") and config.backbone is None and backbone is None:
         state = state_of(read_file(locate(str(config.backbone_weights))))
         flags = {**flags, "backbone": resnet_name(state)}
-    if recipe_for(config).weights and not (config.weights or config.backbone_weights):
+    takes_imagenet_weights = family_for(config).network is None
+    if takes_imagenet_weights and recipe_for(config).weights and not (config.weights or config.backbone_weights):
         logger.warning("the COCO weights do not fit this architecture, so only the backbone starts trained")
     wanted = _fresh_config(config).changed(**flags, **_class_settings(config, train))
     model = models.build(_with_enough_queries(wanted, config, train), backbone)
@@ -154,6 +155,8 @@ def _frozen_class_settings(config: TrainConfig, train: Split, frozen: ModelConfi
 
 def _with_enough_queries(model: ModelConfig, config: TrainConfig, train: Split) -> ModelConfig:
     most_objects = int(train.object_counts().max())
+    if model.top_k is not None and most_objects > model.top_k:
+        model = model.changed(top_k=None)
     if most_objects <= model.num_queries:
         return model
     if config.num_queries is not None or config.coco_path:

@@ -21,6 +21,7 @@ from fastdetr.training import logs
 from fastdetr.training.checkpoint import Position
 from fastdetr.training.config import TrainConfig
 from fastdetr.training.loop import Loop
+from fastdetr.training.optimization import running_statistics
 from fastdetr.training.ranks import Ranks
 from fastdetr.training.recipes import recipe_for
 from fastdetr.training.run_folder import RunFolder
@@ -68,6 +69,8 @@ class Validation:
         """Scores the epoch that has just ended, saves the model if it is the best, and then writes the logs."""
         config = self.loop.config
         entry = self.position.history[-1]
+        # Each rank has seen other images, and all must score the model that the first one saves.
+        self.loop.ranks.copy_from_first(running_statistics(self.model))
         if recipe_for(config).logs_validation_losses:
             entry |= logs.loss_entries("test", self._losses(), self.loop.loss_weights)
         predictor = predictor_for(self.model, config, self.loop.ranks)

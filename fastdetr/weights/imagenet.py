@@ -17,6 +17,11 @@ def load_backbone(model: Detector, source: str | os.PathLike[str] | None = None)
     name = model.config.backbone
     if source == "none" or (source is None and name == "custom"):
         return
+    if model.family.network is not None:
+        raise ValueError(
+            f"a {model.family.name} model starts from a whole detector, so give weights: a Hub id or a folder; "
+            "or give backbone_weights none, for random ones"
+        )
     try:
         path = locate(source or torchvision.models.get_model_weights(name)["IMAGENET1K_V1"].url)
     except OSError as error:

@@ -21,7 +21,7 @@ from fastdetr.weights.transfer import transfer
 
 # Settings that leave every tensor's shape and meaning as they are.
 _FREE_SETTINGS = {"dilation", "dropout", "nheads", "aux_loss", "isolate_padding", "decoder_feeds_norm", "class_ids"}
-_FREE_SETTINGS |= {"stuff_classes", "image_size", "max_size", "mean", "std", *PREPROCESSING_OPTIONS}
+_FREE_SETTINGS |= {"stuff_classes", "image_size", "max_size", "mean", "std", "top_k", *PREPROCESSING_OPTIONS}
 
 
 def from_pretrained(source: str | os.PathLike[str], **overrides: object) -> Detector:
@@ -41,7 +41,7 @@ def from_pretrained(source: str | os.PathLike[str], **overrides: object) -> Dete
             "backbone=module is needed for a model saved with a custom backbone, "
             f"and only then; {source} has {stored.backbone}"
         )
-    with _SkipRandomInit():
+    with _for_overwriting(stored):
         model = models.build(stored, backbone)
     load_exactly(model, state, source)
     return adapted(model, stored.changed(**overrides), backbone).eval()
@@ -61,7 +61,10 @@ def adapted(model: Detector, wanted: ModelConfig, backbone: nn.Module | None = N
     changed = {name for name, value in vars(wanted).items() if value != getattr(model.config, name)}
     if not changed:
         return model
-    with _SkipRandomInit() if changed <= _FREE_SETTINGS else contextlib.nullcontext():
+    family = FAMILIES.get(wanted.architecture)
+    if family is not None and model.family.name not in (family.name, *family.starts_from):
+        raise ValueError(f"{family.name} cannot start from {model.family.name} weights")
+    with _for_overwriting(wanted) if changed <= _FREE_SETTINGS else contextlib.nullcontext():
         result = models.build(wanted, backbone)
     transfer(model, result)
     return result
@@ -87,6 +90,14 @@ def _recognised(source: WeightSource) -> tuple[Reader, str]:
         )
     known = ", ".join(name for name, family in FAMILIES.items() if family.readers)
     raise ValueError(f"{source.path} is not a checkpoint of a model that fastdetr reads ({known})")
+
+
+def _for_overwriting(config: ModelConfig) -> contextlib.AbstractContextManager[object]:
+    """A block in which to build a model whose weights are about to be loaded."""
+    family = FAMILIES.get(config.architecture)
+    if family is not None and family.network is not None:  # `patch` draws random weights for its trials
+        return contextlib.nullcontext()
+    return _SkipRandomInit()
 
 
 class _SkipRandomInit(TorchFunctionMode):

@@ -65,20 +65,28 @@ def read(folder: Path, default_type: str = "DetrImageProcessor") -> JsonObject:
     return fields | {"antialias": processor.antialias}
 
 
-def write(config: ModelConfig, folder: Path) -> None:
-    """Writes the DetrImageProcessor that follows `config`, or raises a ValueError naming a setting that it lacks."""
-    for name in ("size_divisor", "antialias"):
-        if getattr(config, name) != getattr(ModelConfig, name):
-            raise ValueError(f"transformers' DETR processor cannot follow {name}={getattr(config, name)}")
+def has_processor(folder: Path) -> bool:
+    """Whether a transformers folder says how its images are prepared."""
+    return bool(_stored_settings(folder))
+
+
+def write(config: ModelConfig, folder: Path, kind: str = "Detr") -> None:
+    """Writes the image processor of this `kind` that follows `config`, or raises a ValueError naming what it lacks."""
+    processor = _PROCESSORS[kind]
+    size_divisor = processor.size_divisor if config.resize == "keep_shape" else 1
+    for name, value in (("size_divisor", size_divisor), ("antialias", processor.antialias)):
+        if getattr(config, name) != value:
+            raise ValueError(f"transformers' {kind}ImageProcessor cannot follow {name}={getattr(config, name)}")
     size = {"shortest_edge": config.image_size, "longest_edge": config.max_size}
     if config.target_size is not None:
         keys = ("height", "width") if config.resize == "stretch" else ("max_height", "max_width")
         size = dict(zip(keys, config.target_size, strict=True))
     settings = {
-        "image_processor_type": "DetrImageProcessor",
+        "image_processor_type": f"{kind}ImageProcessor",
         "do_resize": config.resize != "none",
         "size": size,
         "resample": next(number for number, name in _INTERPOLATIONS.items() if name == config.interpolation),
+        "do_normalize": True,
         "image_mean": config.mean,
         "image_std": config.std,
     }

@@ -49,8 +49,6 @@ def same_classes(old: ModelConfig, new: ModelConfig) -> dict[int, int]:
 def transfer(source: Detector, model: Detector) -> None:
     """Copies the weights of `source` that fit into `model`, and says what did not."""
     family = model.family
-    if source.family.name not in (family.name, *family.starts_from):
-        raise ValueError(f"{family.name} cannot start from {source.family.name} weights")
     old = source.live_config()
     new = model.config
     state = source.state_dict()
@@ -62,18 +60,24 @@ def transfer(source: Detector, model: Detector) -> None:
         if source_key not in state:
             raise ValueError(f"the weights have no {key}; they are of another architecture")
         known = state[source_key]
-        if known.shape[1:] != tensor.shape[1:]:
-            raise _misfit(key, known, tensor)
-        if model.is_class_head(key):
+        is_class_head = model.is_class_head(key)
+        has_queries = family.query_embeddings and re.search(family.query_embeddings, key.rpartition(".")[0])
+        if is_class_head and known.shape[1:] == tensor.shape[1:]:
             old_rows = source.by_class(source_key, known, old.num_classes)
             _copy_class_rows(old_rows, model.by_class(key, tensor, new.num_classes), kept, family.scores)
-        elif family.query_embeddings and re.search(family.query_embeddings, key.rpartition(".")[0]):
-            tensor[: len(known)] = known[: len(tensor)]
         elif known.shape == tensor.shape:
             tensor.copy_(known)
+        elif has_queries and known.shape[-1] == tensor.shape[-1]:
+            _copy_first_rows(source.by_query(known), model.by_query(tensor))
         else:
             raise _misfit(key, known, tensor)
+    model.finish_transfer(source)
     _report(old, new, kept)
+
+
+def _copy_first_rows(old_rows: Tensor, new_rows: Tensor) -> None:
+    count = min(old_rows.shape[-2], new_rows.shape[-2])
+    new_rows[..., :count, :] = old_rows[..., :count, :]
 
 
 def _misfit(key: str, known: Tensor, tensor: Tensor) -> ValueError:

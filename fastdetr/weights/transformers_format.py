@@ -1,4 +1,4 @@
-"""transformers' DETR folders, in both directions. This needs no transformers installed."""
+"""transformers' DETR and Table Transformer folders, in both directions. This needs no transformers installed."""
 
 import re
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from fastdetr.weights.inferred import class_settings, resnet_name
 from fastdetr.weights.source import WeightSource
 from fastdetr.weights.tensors import State
 
+_PRE_NORM = "table-transformer"  # the model_type of a pre-norm DETR
 # Ours and theirs, in order. Theirs are spelt as on the Hub; "#" is a layer's number.
 _NAMES = [
     ("backbone.0.body.", "model.backbone.conv_encoder.model."),
@@ -24,6 +25,7 @@ _NAMES = [
     ("query_embed.", "model.query_position_embeddings."),
     ("class_embed.", "class_labels_classifier."),
     ("bbox_embed.", "bbox_predictor."),
+    ("transformer.encoder.norm.", "model.encoder.layernorm."),
     ("transformer.decoder.norm.", "model.decoder.layernorm."),
     *[
         (f"transformer.{side}.layers.#.{ours}.", f"model.{side}.layers.#.{theirs}.")
@@ -97,8 +99,8 @@ def _renamed(key: str, names: list[tuple[str, str]]) -> str:
 
 
 def family_of(source: WeightSource) -> str | None:
-    """Returns "detr" for a folder of transformers' DETR."""
-    return "detr" if source.config.get("model_type") == "detr" else None
+    """Returns "detr" for a folder of transformers' DETR or Table Transformer."""
+    return "detr" if source.config.get("model_type") in ("detr", _PRE_NORM) else None
 
 
 def read(source: WeightSource, overrides: Fields) -> tuple[ModelConfig, State]:
@@ -121,7 +123,9 @@ def read(source: WeightSource, overrides: Fields) -> tuple[ModelConfig, State]:
     dilation = bool(theirs.get("dilation"))
     if theirs.get("backbone_config"):  # transformers then ignores `dilation`
         dilation = theirs["backbone_config"].get("output_stride") == 16
-    flags = {**class_settings(len(labels), masks, names), **_preprocessing(source.path), **settings}
+    pre_norm = theirs["model_type"] == _PRE_NORM
+    preprocessing = processors.read(source.path) if pre_norm else _preprocessing(source.path)
+    flags = {**class_settings(len(labels), masks, names), **preprocessing, **settings, "pre_norm": pre_norm}
     return ModelConfig.from_flags(flags, backbone=resnet_name(state), dilation=dilation, masks=masks), state
 
 
@@ -144,10 +148,12 @@ def _preprocessing(folder: Path) -> JsonObject:
 
 
 def write(model: Detector, folder: Path) -> None:
-    """Writes a folder that transformers loads as its DETR, with an image processor."""
+    """Writes a folder that transformers loads as its DETR, or with `pre_norm` as a Table Transformer."""
     config = model.live_config()
-    if config.pre_norm or config.backbone == "custom":
-        raise ValueError("transformers has only post-norm DETR on a ResNet")
+    if config.backbone == "custom":
+        raise ValueError("a model with a custom backbone cannot be exported as transformers")
+    if config.pre_norm and config.masks:
+        raise ValueError("transformers has no pre-norm DETR with a mask head")
     state = {}
     for key, tensor in model.state_dict().items():
         if ".in_proj_" in key:
@@ -167,6 +173,8 @@ def write(model: Detector, folder: Path) -> None:
         "id2label": dict(enumerate(names)),
         "label2id": {name: index for index, name in enumerate(names)},
     }
+    if config.pre_norm:
+        theirs |= {"model_type": _PRE_NORM, "architectures": ["TableTransformerForObjectDetection"]}
     processors.write(config, folder)  # first, since it may refuse
     storage.write_tensors(folder / storage.WEIGHTS, state)
     write_json(folder / storage.CONFIG, theirs)

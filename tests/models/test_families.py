@@ -5,6 +5,7 @@ import pkgutil
 import pytest
 import torch
 from helpers import TINY, tiny_model
+from networks import CASES
 from toy_data import NAMES, write_coco
 
 import fastdetr
@@ -94,11 +95,14 @@ def test_scores_are_decoded_as_transformers_does(activation):
 def test_each_record_names_code_and_modules_that_exist(family):
     for name in filter(None, (family.mask_model_class, *family.readers, *family.writers.values())):
         assert pkgutil.resolve_name(name)
+    assert completed(TrainConfig(model=family.name)).lr > 0
+    if family.network is not None:  # test_networks.py builds those
+        assert family.name in CASES
+        return
     with torch.device("meta"):
         model = fastdetr.models.build(fastdetr.ModelConfig(architecture=family.name, num_classes=6, **TINY))
     heads = {key: tensor for key, tensor in model.state_dict().items() if model.is_class_head(key)}
     assert heads and all(len(model.by_class(key, rows, 6)[family.scores.objects]) == 6 for key, rows in heads.items())
-    assert completed(TrainConfig(model=family.name)).lr > 0
 
 
 def test_a_fine_letr_from_a_coarse_one_follows_classes_by_name(tmp_path):

@@ -41,8 +41,13 @@ _KNOWN = {
 
 @functools.cache
 def _fused(function: FunctionType) -> Callable[..., Any]:
+    return loss_function_with(function)
+
+
+def loss_function_with(function: FunctionType, *mixins: type) -> Callable[..., Any]:
+    """Returns a copy of a known loss function that builds our criterion, with these further mixins before it."""
     known = _KNOWN[function.__name__]
-    fused = type(known.criterion, (known.mixin, function.__globals__[known.criterion]), {})
+    fused = type(known.criterion, (*mixins, known.mixin, function.__globals__[known.criterion]), {})
     return Rebound(lambda name, value: fused if name == known.criterion else value)(function)
 
 

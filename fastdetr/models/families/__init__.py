@@ -1,9 +1,11 @@
 """The table of model families. It imports no torch, since the commands' help lists the families."""
 
-from fastdetr.models.families import baselines, detr, letr
+from fastdetr.models.families import baselines, detr, from_transformers, letr
 from fastdetr.models.families.record import Family, Stage
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (detr.DETR, *letr.FAMILIES, *baselines.FAMILIES)}
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (detr.DETR, *from_transformers.FAMILIES, *letr.FAMILIES, *baselines.FAMILIES)
+}
 # Names for `--model` that train several families in turn.
 STAGED: dict[str, tuple[Stage, ...]] = {"letr": letr.STAGES}
 

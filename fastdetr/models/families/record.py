@@ -62,6 +62,19 @@ class Stage(NamedTuple):
     lr_divisor: float = 1
 
 
+class Network(NamedTuple):
+    """Which of transformers' networks a family runs, and what transformers calls its parts."""
+
+    model_type: str
+    processor: str  # its class's name, without "ImageProcessor"
+    backbone: str  # the module's path
+    box_heads: str  # a regular expression for the layers that stay in fp32, beside the class heads
+    num_queries: str = "num_queries"  # in its config, like the next
+    dropout: str = "dropout"
+    takes_mask: bool = True
+    switches_aux_loss: bool = True  # False where `auxiliary_loss` must stay as it was stored
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """One kind of detector. Code is named as "module:attribute", and is imported only when it is used."""
@@ -71,6 +84,7 @@ class Family:
     mask_model_class: str | None = None  # the same with a mask head, if there is one
     takes_own_backbone: bool = False  # whether `model_class` takes a user's module as its second argument
     model_settings: Fields = field(default_factory=dict)  # where a new model differs from ModelConfig's defaults
+    network: Network | None = None  # if transformers supplies it
 
     key: Literal["boxes", "lines"] = "boxes"  # the shapes that it finds
     scores: Scores

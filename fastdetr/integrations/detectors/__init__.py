@@ -1,0 +1,1 @@
+"""fastdetr's detectors around transformers' networks, which `patch` speeds up."""
