@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+import families
 import interfaces
 import mask_losses
 import own_loss
@@ -29,6 +30,7 @@ def all_workloads(device, quick=False, only=None):
     extra += own_loss.workloads(inputs)
     extra += mask_losses.workloads()
     extra += patched_models.workloads(inputs)
+    extra += families.workloads(inputs)
     return suite.select([*suite.workloads(inputs), *extra], device, quick, only)
 
 

@@ -95,6 +95,9 @@ TARGETS = [
     Target(
         "RetinaNet loss memory against torchvision", "retinanet_loss 200000", "torchvision", None, 4, column="peak_mb"
     ),
+    Target("Table Transformer against transformers", "table_transformer", "transformers", 1.5, None),
+    Target("RT-DETRv2 and D-FINE training, batch 4", "fine_tuning .* batch 4$", "transformers.Trainer", None, 3),
+    Target("RT-DETRv2 and D-FINE training, batch 16", "fine_tuning .* batch 16$", "transformers.Trainer", None, 2),
     Target("One loader worker against `DetrImageProcessor`", "loader", "transformers", 2, None),
 ]
 

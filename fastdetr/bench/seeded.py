@@ -1,9 +1,11 @@
 """Seeded models, pixels and batches for the workloads of whole models."""
 
+import random
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from fastdetr import models
@@ -31,6 +33,29 @@ def random_pixels(size: Size) -> Tensor:
     patches = F.interpolate(torch.rand(1, 3, 15, 20), size, mode="bicubic")[0]
     noisy = patches + 0.03 * torch.randn(3, *size)
     return (255 * noisy.clamp(0, 1)).to(torch.uint8)
+
+
+def drawn_page(seed: int) -> tuple[Image.Image, list[tuple[int, int, int, int]]]:
+    """Returns a page of 850 x 1100 pixels with text and two ruled tables, and the tables' corners."""
+    rng = random.Random(seed)
+    page = Image.new("RGB", (850, 1100), "white")
+    pen = ImageDraw.Draw(page)
+    font = ImageFont.load_default(14)
+    words = ["the", "results", "of", "each", "sample", "were", "measured", "in", "three", "groups"]
+    tables = []
+    for top in (80, 580):
+        for line in range(7):
+            pen.text((80, top + 20 * line), " ".join(rng.choices(words, k=17)), "black", font)
+        first = top + 190
+        rows = rng.randint(5, 8)
+        for row in range(rows):
+            for column in range(5):
+                cell = f"{rng.uniform(0, 99):.1f}" if row and column else rng.choice(words).title()
+                pen.text((110 + 140 * column, first + 28 * row + 6), cell, "black", font)
+        for y in (first, first + 28, first + 28 * rows):
+            pen.line((100, y, 750, y), "black")
+        tables.append((100, first, 750, first + 28 * rows))
+    return page, tables
 
 
 def random_batch(

@@ -73,7 +73,7 @@ class Export(_Model):
 
 @dataclass(kw_only=True)
 class Bench:
-    """Check each op against its baseline, then time both. It downloads nothing."""
+    """Check each op against its baseline, then time both. Only a Hub id as model downloads anything."""
 
     quick: bool = False
     """A few small workloads."""
@@ -83,8 +83,8 @@ class Bench:
     """Run only the rows of these ops, such as attention or criterion."""
     json: bool = False
     """Print the results as JSON."""
-    model: Literal["detr", "faster_rcnn", "retinanet", "fast_rcnn", "rcnn", "all"] | None = None
-    """Time this detector, or all five, from pixels to detections instead."""
+    model: str | None = None
+    """Time a detector from pixels to detections instead: a family, a Hub id, a folder, or all for the classic five."""
     device: str | None = None
     csv: Path | None = None
     """Add the results to this file as they come."""

@@ -3,8 +3,10 @@
 import importlib.util
 import json
 import logging
+import os
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,7 @@ _LOGIT_TOLERANCE = 1e-2
 _COORD_TOLERANCE = 1e-3
 # transformers' networks choose their queries by rank, so a near tie lets rounding change a few.
 _SHARE_OF_CHOSEN_QUERIES = 0.9
+_WITHOUT_ASSERTIONS = {"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"}  # ONNX has no op for them
 _AXES = {"images": {0: "batch", 2: "height", 3: "width"}, "mask": {0: "batch", 1: "height", 2: "width"}}
 _BATCH_AXES = {name: {0: "batch"} for name in _AXES}
 # The sizes of the images in one batch to trace, and in others to check.
@@ -49,7 +52,7 @@ def write(model: Detector, path: Path) -> None:
     has_one_size = model.family.network is not None and model.config.fixed_input_size is not None
     size = model.config.fixed_input_size if has_one_size else None
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, _WITHOUT_ASSERTIONS):
         program = torch.onnx.export(
             network,
             _example(_TRACED_BATCH, size),

@@ -119,7 +119,9 @@ def test_losses_and_gradients_are_transformers_own(family, counts, folder_of, sa
 
 
 def gradients_of(module):
-    return {name: torch.zeros_like(own) if own.grad is None else own.grad for name, own in module.named_parameters()}
+    """transformers' `from_pretrained` unfreezes two constants of D-FINE, which we leave frozen."""
+    trained = {name: own for name, own in module.named_parameters() if not name.endswith((".up", ".reg_scale"))}
+    return {name: torch.zeros_like(own) if own.grad is None else own.grad for name, own in trained.items()}
 
 
 def test_denoising_noise_has_the_published_ranges():
@@ -162,6 +164,15 @@ def test_the_backbone_has_its_own_rate_and_the_heads_stay_in_fp32(family, model_
     assert slow == set(body.parameters())
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         assert {value.dtype for value in model(torch.randn(1, 3, SIZE, SIZE)).values()} == {torch.float32}
+
+
+def test_anchors_do_not_move_under_autocast(folder_of):
+    model = fastdetr.from_pretrained(folder_of("d_fine"), image_size=96).network.model
+    model.enc_bbox_head.layers[-1].weight.data.zero_()
+    pixels = torch.randn(1, 3, 96, 96)
+    with torch.autocast("cpu", torch.bfloat16):
+        proposals = model(pixels).enc_outputs_coord_logits
+    assert torch.equal(proposals, model(pixels).enc_outputs_coord_logits)
 
 
 def test_heads_that_a_checkpoint_keeps_apart_stay_apart(tmp_path):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers
-from toy_data import drawn_page
 
 import fastdetr
+from fastdetr.bench.seeded import drawn_page
 from fastdetr.models.detr import DETR
 from fastdetr.weights.export import export
 from fastdetr.weights.tensors import locate

@@ -21,7 +21,8 @@ def capturable(model: nn.Module, device: torch.device) -> contextlib.AbstractCon
 
     transformers copies a few numbers to the device in each pass, which a graph cannot do, so they are filled in
     instead. It also keeps anchors and positions in caches that drop old entries, while a graph reads them by address.
-    So whatever the block reads and did not make lives as long as `model`.
+    So whatever the block reads and did not make lives as long as `model`. And where an encoder asks whether all its
+    values are finite, in order to clamp them, it is told so: an infinity then reaches the loss, and is noticed.
     """
     if not is_capturing(device):
         return contextlib.nullcontext()
@@ -32,7 +33,7 @@ class _Capturing(TorchFunctionMode):
     def __init__(self, kept: dict[int, Tensor]) -> None:
         super().__init__()
         self.kept = kept
-        self.made = WeakIdKeyDictionary()
+        self.made_by = WeakIdKeyDictionary()  # each tensor's function
 
     def __torch_function__(
         self,
@@ -42,12 +43,14 @@ class _Capturing(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.all and len(args) == 1 and self.made_by.get(args[0]) is torch.isfinite:
+            return True
         for tensor in _tensors_in([*args, *kwargs.values()]):
-            if tensor not in self.made and not tensor.requires_grad:
+            if tensor not in self.made_by and not tensor.requires_grad:
                 self.kept[id(tensor)] = tensor
         result = _without_host_copy(func, args, kwargs)
         for tensor in _tensors_in([result]):
-            self.made[tensor] = None
+            self.made_by[tensor] = func
         return result
 
 

@@ -43,16 +43,22 @@ class TransformersDetector(Detector):
         self.record = network_of(config.architecture)
         self.network = build_network(config)
         self.backbone_body().requires_grad_(True)  # some are built frozen, and `lr_backbone` is what decides
+        self.pin_to_fp32()
         with only_warnings():
             patch(self.network)
+        if self.family.scores.activation == "sigmoid":
+            # As in the papers. From a higher score, the background's loss swamps a new class's first steps.
+            for name, parameter in self.named_parameters():
+                if self.is_class_head(name) and name.endswith(".bias"):
+                    parameter.detach().fill_(math.log(_PRIOR_SCORE / (1 - _PRIOR_SCORE)))
+
+    def pin_to_fp32(self) -> None:
+        """Takes the class and box heads out of autocast."""
         for name, module in self.named_modules():
             is_class_head = isinstance(module, nn.Linear) and self.is_class_head(f"{name}.weight")
             is_box_head = re.search(self.record.box_heads, name) and not list(module.children())
             if is_class_head or is_box_head:
                 mix_in(module, InFp32)
-            if is_class_head and self.family.scores.activation == "sigmoid":
-                # As in the papers. From a higher score, the background's loss swamps a new class's first steps.
-                module.bias.detach().fill_(math.log(_PRIOR_SCORE / (1 - _PRIOR_SCORE)))
 
     @property
     def ignores_padding(self) -> bool:

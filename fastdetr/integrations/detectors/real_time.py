@@ -13,6 +13,7 @@ from fastdetr.config import LossConfig
 from fastdetr.integrations.criteria.transformers_losses import loss_function_with
 from fastdetr.integrations.detectors.capturing import capturable
 from fastdetr.integrations.detectors.detector import TransformersDetector
+from fastdetr.integrations.machinery.swapping import mix_in
 from fastdetr.losses.core import Layer, Losses, LossNames, ScoredStack, named_losses
 from fastdetr.losses.matcher import Outputs
 from fastdetr.losses.outputs import edges_of
@@ -57,10 +58,23 @@ class _OnPaddedTargets:
         return core.score(layers, queries.targets, num_boxes * queries.num_groups)
 
 
+class Fp32Anchors:
+    """transformers gives the anchors the features' dtype, and bf16 moves them by whole pixels."""
+
+    def generate_anchors(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        """Takes the host's arguments, and returns its result."""
+        return super().generate_anchors(*arguments, **options | {"dtype": torch.float32})  # type: ignore[misc]
+
+
 class RtDetector(TransformersDetector):
     """RT-DETR, and the base of its successors."""
 
     loss_name: ClassVar[str] = "RTDetrForObjectDetection"  # in transformers' table of losses
+
+    def pin_to_fp32(self) -> None:
+        """Pins the anchors too."""
+        super().pin_to_fp32()
+        mix_in(self.network.model, Fp32Anchors)
 
     def size_multiple(self) -> int:
         """Each level must be exactly twice the size of the next."""

@@ -1,4 +1,7 @@
-"""The detectors that DETR is judged against. Their rates are torchvision's, for 2 images in place of 16."""
+"""The detectors that DETR is judged against. Their rates are torchvision's, for 2 images in place of 16.
+
+RetinaNet keeps the rate for 16: at an eighth of it, a small dataset's steps end before its scores leave their prior.
+"""
 
 import dataclasses
 
@@ -36,7 +39,7 @@ _RETINANET = Family(
     scores=Scores("sigmoid", background="first"),  # torchvision's has that row, and never trains it to fire
     class_heads=r"classification_head\.cls_logits$",
     recipe=Recipe(
-        _SGD | {"lr": 0.00125}, weights=_TORCHVISION + "retinanet_resnet50_fpn_coco-eeacb38b.pth", backbone_factor=1
+        _SGD | {"lr": 0.01}, weights=_TORCHVISION + "retinanet_resnet50_fpn_coco-eeacb38b.pth", backbone_factor=1
     ),
     readers=("fastdetr.weights.torchvision_format",),
 )
