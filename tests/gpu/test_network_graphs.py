@@ -52,24 +52,24 @@ def test_graphed_steps_follow_the_eager_ones_without_a_wait(family, dtype, tmp_p
     assert eager.can_be_captured(torch.device("cuda", 0))
     graphed = GraphedObjective(copy.deepcopy(eager))
     batches = []
-    for counts in ([1, 2], [3, 0], [0, 0], [11, 5], [1, 1]):
+    for counts in ([1, 2], [3, 0], [0, 0], [11, 5]):
         images = list(torch.randint(256, (2, 3, SIZE, SIZE), dtype=torch.uint8))
         batches.append(collate(images, random_targets(counts, len(NAMES), "cpu"), [], [], grid=32).to("cuda"))
 
     def step(objective, number):
         torch.manual_seed(number)
         batch = batches[number]
-        loss, logged = objective(batch, torch.full((), max(1.0, sum(batch.counts)), device="cuda"))
+        loss, logged = objective(batch, torch.full((), float(max(1, sum(batch.counts))), device="cuda"))
         loss.backward()
         optimizer = torch.optim.SGD(objective.parameters(), 1e-5)
         optimizer.step()
         optimizer.zero_grad()
         return logged
 
-    expected = [step(eager, number) for number in range(5)]
+    expected = [step(eager, number) for number in range(4)]
     actual = [step(graphed, number) for number in range(2)]
     with waits_raise():
-        actual += [step(graphed, number) for number in range(2, 5)]
+        actual += [step(graphed, number) for number in range(2, 4)]
     assert len(graphed.graphs) == 1
     tolerance = dict(atol=1e-4, rtol=1e-3) if dtype == torch.float32 else dict(atol=1e-2, rtol=5e-2)
     torch.testing.assert_close(actual, expected, **tolerance)

@@ -11,6 +11,7 @@ from helpers import random_targets
 from networks import CASES, NAMES, SIZE, processor_of, seeded_network, write_network
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch.utils._pytree import tree_map_only
 from toy_data import NAMES as DATA_NAMES
 from toy_data import write_coco
 
@@ -87,14 +88,39 @@ def same_noise(monkeypatch):
     monkeypatch.setattr(torch, "randint_like", lambda like, low, high, dtype=None: torch.ones_like(like, dtype=dtype))
 
 
+def pixels_in_fp64(module, arguments, options):
+    if arguments:
+        return (arguments[0].double(),), options
+    return (), options | {"pixel_values": options["pixel_values"].double()}
+
+
+def attention_in_fp64(*arguments, attn_mask, attention=torch.nn.functional.scaled_dot_product_attention, **options):
+    """It would misread an fp32 mask."""
+    return attention(*arguments, attn_mask=None if attn_mask is None else attn_mask.double(), **options)
+
+
+def called_in_fp32(function, *arguments, **options):
+    arguments, options = tree_map_only(torch.Tensor, narrowed, (arguments, options))
+    return function(*arguments, **options)
+
+
+def narrowed(tensor):
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
 LOSS_CASES = [(family, (3, 0, 2)) for family in CASES]
 LOSS_CASES += [("rt_detr_v2", (0, 0, 0)), ("d_fine", (0, 0, 0)), ("d_fine", (11, 1, 4))]
 
 
 @pytest.mark.parametrize(("family", "counts"), LOSS_CASES)
-def test_losses_and_gradients_are_transformers_own(family, counts, folder_of, same_noise):
+def test_losses_and_gradients_are_transformers_own(family, counts, folder_of, same_noise, monkeypatch):
     model = fastdetr.from_pretrained(folder_of(family)).train()
     network = transformers.AutoModelForObjectDetection.from_pretrained(folder_of(family)).train()
+    if family in ("d_fine", "deimv2"):  # in fp32, BatchNorms over a dozen values magnify rounding to whole percents
+        for module in (model.network.double().model, network.double().model):
+            module.register_forward_pre_hook(pixels_in_fp64, with_kwargs=True)
+        network.loss_function = functools.partial(called_in_fp32, network.loss_function)  # it takes nothing else
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention_in_fp64)
     step = 0 if model.config.fixed_input_size else 16
     images = [torch.randint(256, (3, SIZE, SIZE + step * n), dtype=torch.uint8) for n in range(len(counts))]
     targets = random_targets(counts, len(NAMES), "cpu")

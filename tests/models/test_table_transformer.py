@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torchvision.ops import box_iou
 
 import fastdetr
 from fastdetr.bench.seeded import drawn_page
@@ -35,7 +36,7 @@ def test_it_finds_the_tables_that_transformers_finds_and_exports_back(folder, tm
     assert type(model) is DETR and model.config.pre_norm and model.replayable
     (ours,) = fastdetr.Predictor(model, device="cpu")(page)
     assert ours["names"] == ["table"] * len(tables)
-    assert fastdetr.ops.box_iou(torch.tensor(tables).float(), ours["boxes"]).amax(1).min() > 0.7
+    assert box_iou(torch.tensor(tables).float(), ours["boxes"]).amax(1).min() > 0.7
 
     export(model, "transformers", tmp_path)
     for source in (folder, tmp_path):

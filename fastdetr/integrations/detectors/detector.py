@@ -16,6 +16,7 @@ from fastdetr.models.detector import Detections, Detector, ModelOutputs
 from fastdetr.models.network import build_network, network_of
 from fastdetr.models.postprocess import best_detections
 from fastdetr.models.set_predictor import Images
+from fastdetr.reference.precision import at_least_fp32
 from fastdetr.runtime.log import only_warnings
 from fastdetr.structures.batch import Batch
 from fastdetr.structures.nested import NestedTensor, as_nested
@@ -29,7 +30,7 @@ class InFp32:
     def forward(self, *tensors: Tensor) -> Tensor:
         """Takes the host's arguments, and returns its result."""
         with torch.autocast(tensors[0].device.type, enabled=False):
-            return super().forward(*[tensor.float() for tensor in tensors])  # type: ignore[misc]
+            return super().forward(*map(at_least_fp32, tensors))  # type: ignore[misc]
 
 
 class TransformersDetector(Detector):

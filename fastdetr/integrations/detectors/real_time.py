@@ -14,9 +14,10 @@ from fastdetr.integrations.criteria.transformers_losses import loss_function_wit
 from fastdetr.integrations.detectors.capturing import capturable
 from fastdetr.integrations.detectors.detector import TransformersDetector
 from fastdetr.integrations.machinery.swapping import mix_in
-from fastdetr.losses.core import Layer, Losses, LossNames, ScoredStack, named_losses
+from fastdetr.losses.layers import Layer
 from fastdetr.losses.matcher import Outputs
 from fastdetr.losses.outputs import edges_of
+from fastdetr.losses.scored import Losses, LossNames, ScoredStack, named_losses
 from fastdetr.models import denoising
 from fastdetr.models.denoising import Denoising
 from fastdetr.models.detector import Detector
