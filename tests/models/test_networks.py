@@ -3,6 +3,9 @@
 import functools
 import importlib.util
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -232,6 +235,27 @@ def test_a_resumed_run_ends_as_an_unbroken_one(family, folder_of, data, tmp_path
     torch.testing.assert_close(parts, whole, atol=0, rtol=0)
     assert fastdetr.from_pretrained(tmp_path / "whole/best").config.names == list(DATA_NAMES)
     assert (tmp_path / "whole/curves.png").exists()
+
+
+def test_two_ranks_train_with_live_norms_and_unused_heads(folder_of, data, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--rdzv_backend", "c10d"]
+    launcher += ["--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1", "-m", "fastdetr", "train"]
+    flags = ["--data", data, "--weights", folder_of("d_fine"), "--output_dir", tmp_path, "--device", "cpu"]
+    flags += ["--epochs", "2", "--batch_size", "2", "--no_aux_loss"]
+    subprocess.run([*launcher, *flags], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    key = "model.encoder_input_proj.0.1.running_mean"
+    trained = load_file(tmp_path / "best/model.safetensors")["network." + key]
+    assert not torch.allclose(trained, load_file(folder_of("d_fine") / "model.safetensors")[key])
+
+
+def test_a_crowded_image_lifts_the_processors_limit_on_detections(folder_of, data, tmp_path):
+    model = fastdetr.from_pretrained(folder_of("conditional_detr"), top_k=1)
+    assert len(fastdetr.Predictor(model, threshold=0, device="cpu")(photo())[0]["scores"]) == 1
+    model.save_pretrained(tmp_path / "start")
+    Trainer(
+        TrainConfig(data=data, weights=tmp_path / "start", output_dir=tmp_path / "out", epochs=1, device="cpu")
+    ).fit()
+    assert len(fastdetr.Predictor(tmp_path / "out/best", threshold=0, device="cpu")(photo())[0]["scores"]) == 12
 
 
 @pytest.mark.parametrize("family", ["rt_detr_v2", "yolos"])
