@@ -31,27 +31,33 @@ def focal_loss_kernel(
     offsets = start + tl.arange(0, BLOCK)
     first_entry = (start - image * entries).to(tl.int32)
     entry = first_entry + tl.arange(0, BLOCK)
+    Logits += offsets
     Labels += image * rows
-    if first_entry >= 0 and first_entry + BLOCK <= entries:
-        _block(Logits, Labels, GradSums, Out, image, offsets, entry, True, alpha, gamma, CLASSES)
+    if GradSums is None:
+        Out += tl.program_id(0)
     else:
-        inside = (entry >= 0) & (entry < entries)
-        _block(Logits, Labels, GradSums, Out, image, offsets, entry, inside, alpha, gamma, CLASSES)
+        Out += offsets
+        GradSums += image
+    if first_entry >= 0 and first_entry + BLOCK <= entries:
+        _block(Logits, Labels, GradSums, Out, entry, True, alpha, gamma, CLASSES)
+    else:
+        _block(Logits, Labels, GradSums, Out, entry, (entry >= 0) & (entry < entries), alpha, gamma, CLASSES)
 
 
 @triton.jit
 def _block(
-    Logits: tl.tensor, Labels: tl.tensor, GradSums: tl.tensor, Out: tl.tensor, image: tl.tensor, offsets: tl.tensor,
-    entry: tl.tensor, inside: tl.tensor, alpha: tl.tensor, gamma: tl.tensor, CLASSES: tl.constexpr,
+    Logits: tl.tensor, Labels: tl.tensor, GradSum: tl.tensor, Out: tl.tensor, entry: tl.tensor, inside: tl.tensor,
+    alpha: tl.tensor, gamma: tl.tensor, CLASSES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`entry` is each logit's place in its image, and Labels points to that image's."""
     label = tl.load(Labels + entry // CLASSES, inside, -2)
-    logits = tl.load(Logits + offsets, inside, 0.0).to(tl.float32)
+    logits = tl.load(Logits, inside, 0.0).to(tl.float32)
     loss, slope = sigmoid_loss(logits, label == entry % CLASSES, 1.0, alpha, gamma, "focal")
     counted = tl.where((label >= CLASSES) | (label < -2), float("nan"), (label >= -1).to(tl.float32))
-    if GradSums is None:
-        tl.store(Out + tl.program_id(0), tl.sum(loss * counted))
+    if GradSum is None:
+        tl.store(Out, tl.sum(loss * counted))
     else:
-        tl.store(Out + offsets, slope * counted * tl.load(GradSums + image), inside)
+        tl.store(Out, slope * counted * tl.load(GradSum), inside)
 
 
 def _blocks_per_image(logits: Tensor) -> int:
