@@ -64,6 +64,18 @@ def test_a_tracer_records_the_kernel_though_eager_calls_skip_the_dispatcher():
     torch.testing.assert_close(traced(values), values.relu())
 
 
+def test_attention_with_a_pair_mask_compiles_as_one_graph():
+    inputs = [torch.randn(2, 1, length, 16, device=DEVICE) for length in (5, 40, 40)]
+    mask = torch.rand(5, 40, device=DEVICE) < 0.4
+
+    def attend(*qkv):
+        return ops.attention(*qkv, attn_mask=mask)
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    with fastdetr.backend("fused"):
+        assert_all_close(with_gradients(compiled, inputs), with_gradients(attend, inputs))
+
+
 @pytest.mark.parametrize("backend", ["fused", "auto"])
 def test_the_criterion_compiles_as_one_graph(backend):
     criterion, targets = detr_criterion(3, 2), random_targets([2, 0, 7], 3)
