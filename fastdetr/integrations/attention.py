@@ -38,13 +38,26 @@ def replace_multihead_attention(module: nn.Module) -> str | None:
 class _AttentionFunctions:
     """Stands in for transformers' registry, and so leaves the model's config and its masks as they are."""
 
-    @staticmethod
-    def get_interface(name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        from transformers.integrations.sdpa_attention import sdpa_attention_forward
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    def __init__(self, registry: Any) -> None:
+        self.registry = registry
 
-        theirs = ALL_ATTENTION_FUNCTIONS.get_interface(name, default)
-        return _in_place_of_sdpa if theirs is sdpa_attention_forward else theirs
+    def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        return _ours_for(self.registry.get_interface(name, default))
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return _ours_for(self.registry[name])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.registry
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.registry, name)
+
+
+def _ours_for(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    return _in_place_of_sdpa if theirs is sdpa_attention_forward else theirs
 
 
 def _in_place_of_sdpa(
@@ -83,7 +96,7 @@ def _substitute(name: str, value: Any) -> Any:
         return value
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    return _AttentionFunctions if value is ALL_ATTENTION_FUNCTIONS else value
+    return _AttentionFunctions(value) if value is ALL_ATTENTION_FUNCTIONS else value
 
 
 class OverOurAttention(OverOurLeaf):
@@ -94,8 +107,7 @@ class OverOurAttention(OverOurLeaf):
 
 def replace_transformers_attention(module: nn.Module) -> str | None:
     """For any module that takes its attention function from transformers' registry."""
-    host = type(module)
-    if OverOurAttention.rebound(host.forward) is host.forward:
+    if not OverOurAttention.rebound.changes(type(module)):
         return None
     mix_in(module, OverOurAttention)
     return "fused attention, where that is faster than sdpa"

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from fastdetr import ops
 from fastdetr.cpu.feed_forward import in_blocks
 from fastdetr.cpu.linear import linear
-from fastdetr.integrations.deformable_modules import TransformersReplacement, replace_whole, try_out, with_positions
+from fastdetr.integrations.deformable_modules import replace_whole
+from fastdetr.integrations.deformable_transformers import TransformersReplacement, try_out
 from fastdetr.integrations.machinery.known_code import KnownCode
-from fastdetr.integrations.machinery.replacement import Replacement, Replacer
-from fastdetr.nn.stock import apply_linear, dropout_rate, has_hooks, is_plain_linear, is_stock
+from fastdetr.integrations.machinery.replacement import Replacement, Replacer, child_edit
+from fastdetr.nn.deformable_attention import with_positions
+from fastdetr.nn.stock import apply_linear, dropout_rate, is_plain_linear, is_stock
 
 _BYPASSED = "a norm or dropout in it is replaced or has a hook"
 
@@ -166,9 +168,9 @@ class DeformableDETRLayer(_TransformersLayer):
 
     def cannot_fuse(self: Any, *arguments: Any, **options: Any) -> str | None:
         """The child is bypassed."""
-        if has_hooks(self.mlp) or "forward" in self.mlp.__dict__ or self.known_mlp.later_edit(self.mlp):
-            return "its mlp is edited or has a hook"
-        return _TransformersLayer.cannot_fuse(self, *arguments, **options)
+        return child_edit("mlp", self.mlp, self.known_mlp) or _TransformersLayer.cannot_fuse(
+            self, *arguments, **options
+        )
 
     def fused_forward(
         self: Any,

@@ -217,11 +217,10 @@ class OverOurCore:
 
 def replace_sampling_function(module: nn.Module) -> str | None:
     """For any module that calls a known sampling function."""
-    host = type(module)
     core = vars(module).get(_CORE)
     if _in_place_of(core) is not core:
         mix_in(module, OverOurCore)
-    elif OverOurSampling.rebound(host.forward) is not host.forward:
+    elif OverOurSampling.rebound.changes(type(module)):
         mix_in(module, OverOurSampling)
     elif isinstance(getattr(module, "attn", None), SamplingChild):
         return _OVER_OUR_OP

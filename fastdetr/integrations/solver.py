@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import optimize
+from torch import nn
 
 from fastdetr import ops
-from fastdetr.integrations.machinery.rebinding import Rebound
+from fastdetr.integrations.machinery.rebinding import OverOurLeaf, Rebound
 from fastdetr.integrations.machinery.replacement import Replacer
 from fastdetr.integrations.machinery.swapping import mix_in
 from fastdetr.ops.linear_assignment import is_within_limits
-from fastdetr.runtime.backends import current_backend
 
 # Below this, SciPy has finished before our op has checked its arguments.
 _FEWEST_ENTRIES = 5000
@@ -31,27 +31,15 @@ def linear_sum_assignment(cost_matrix: Any, maximize: bool = False) -> tuple[np.
     return optimize.linear_sum_assignment(matrix, maximize)
 
 
-with_our_solver = Rebound(
-    lambda name, value: linear_sum_assignment if value is optimize.linear_sum_assignment else value
-)
+class OverOurSolver(OverOurLeaf):
+    """Runs the host's `forward` with our solver in place of SciPy's."""
+
+    rebound = Rebound(lambda name, value: linear_sum_assignment if value is optimize.linear_sum_assignment else value)
 
 
-class OverOurSolver:
-    """Runs the host's `forward`, whatever it is now, with our solver in place of SciPy's."""
-
-    unpatched_class: Any
-
-    def forward(self, *arguments: Any, **options: Any) -> Any:
-        """Takes the host's arguments, and returns its result."""
-        host_forward = self.unpatched_class.forward
-        if current_backend() != "reference":
-            host_forward = with_our_solver(host_forward)
-        return host_forward(self, *arguments, **options)
-
-
-def replace_solver(module: Any) -> str | None:
+def replace_solver(module: nn.Module) -> str | None:
     """For any module whose `forward` calls SciPy's solver."""
-    if with_our_solver(type(module).forward) is type(module).forward:
+    if not OverOurSolver.rebound.changes(type(module)):
         return None
     mix_in(module, OverOurSolver)
     return "its own code runs, over our solver"

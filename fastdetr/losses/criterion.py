@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastdetr.losses.core import LossCore, mean_num_boxes
 from fastdetr.losses.layers import Layer, given_index_pairs
@@ -13,19 +13,20 @@ from fastdetr.losses.loss_methods import LossMethods
 from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_key
 from fastdetr.losses.outputs import check_all_known, find_layers, localisation_of
 from fastdetr.losses.point_masks import PointLoss
+from fastdetr.losses.scalars import weight_vector
 from fastdetr.losses.scored import NAMED_CLASS_LOSSES, Losses, LossNames, named_losses
 from fastdetr.nn.stock import has_hooks
 from fastdetr.reference.class_loss import ClassLoss
 from fastdetr.runtime.backends import on_host
-from fastdetr.runtime.constants import constant
 from fastdetr.structures.results import Indices
 from fastdetr.structures.targets import AnyTargets, TargetDicts, Targets, counts_of, packed
 
 _BUILT_IN_LOSSES = ("labels", "boxes", "lines", "cardinality", "masks", "local", *NAMED_CLASS_LOSSES)
 _METHODS = {name: method for name, method in vars(LossMethods).items() if callable(method)}
+_MATCHER_FORWARD = HungarianMatcher.forward
 _KEY = re.compile(r"(?P<name>.*?)(?P<source>_aux|_enc|_interm|_pre|_dn)?(?P<layer>_\d+|_pre)?")
 _Keys = tuple[str, ...]
-_Weights = tuple[tuple[str, float], ...]
+_Weights = tuple[tuple[str, bool], ...]  # each key, and whether its weight is other than zero
 
 
 class SetCriterion(LossMethods):
@@ -73,7 +74,7 @@ class SetCriterion(LossMethods):
         if point_loss is not None and "masks" not in losses:
             raise ValueError(f"point_loss needs 'masks' among the losses, got {list(losses)}")
         self.union_matching = union_matching
-        named = {NAMED_CLASS_LOSSES[name] for name in losses if name in NAMED_CLASS_LOSSES}
+        named = _named_class_losses(losses)
         if len(named | {class_loss} - {None}) > 1:
             raise ValueError(f"losses {list(losses)} and class_loss {class_loss!r} name more than one class loss")
         self.kind = ClassLoss.named(class_loss or next(iter(named), "cross_entropy"), alpha, gamma)
@@ -96,6 +97,11 @@ class SetCriterion(LossMethods):
             raise ValueError(
                 f"{self.num_classes} classes need {expected} logits for {self.kind.name}, got {logits.shape[-1]}"
             )
+        named = _named_class_losses(self.losses)
+        if named - {self.kind.name}:
+            raise ValueError(
+                f"the losses are now {list(self.losses)}, but the criterion was built for {self.kind.name}"
+            )
         key = coords_key(outputs)
         if key == "masks" and ("boxes" in self.losses or "lines" in self.losses):
             raise ValueError(f"the losses {list(self.losses)} need pred_boxes or pred_lines, got {list(outputs)}")
@@ -104,16 +110,15 @@ class SetCriterion(LossMethods):
         self._last_targets = dataclasses.replace(padded, masks=None), key
         if num_boxes is None:
             num_boxes = mean_num_boxes(padded.counts, getattr(self.matcher, "groups", 1))
-        has_rt_detr_keys = any([name in NAMED_CLASS_LOSSES for name in self.losses])
-        layers = find_layers(outputs, padded, aux_prefix="aux_" if has_rt_detr_keys else "")
+        layers = find_layers(outputs, padded, aux_prefix="aux_" if named else "")
 
-        if self._is_unmodified():
+        if self._is_unmodified() and not padded.coords.requires_grad:  # the ops give the targets no gradient
             check_all_known([source for _, source in layers], scores_edges="local" in self.losses)
             losses = self._all_layers(layers, targets, padded, num_boxes)
-        elif self.union_matching or "local" in self.losses:
+        elif self.union_matching or ("local" in self.losses and not hasattr(self, "loss_local")):
             raise ValueError(
-                'union matching and the "local" losses need an unhooked HungarianMatcher and the built-in loss '
-                "methods; override the matcher's `cost` instead, and add your own terms to the returned dict"
+                'union matching and the "local" losses need detached targets, an unhooked HungarianMatcher and the '
+                "built-in loss methods; override the matcher's `cost` instead, and add your own terms to the result"
             )
         else:
             if on_host(logits):
@@ -130,9 +135,9 @@ class SetCriterion(LossMethods):
         A loss of the encoder, of denoising queries or of RT-DETR's `_aux` layers that `weight_dict` does not name takes
         the weight of its name without the suffix. A weight that names no loss is an error.
         """
-        keys, weights = _weighted_keys(tuple(losses), tuple(self.weight_dict.items()))
+        keys, weight_keys = _weighted_keys(tuple(losses), self._weights())
         values = torch.stack([losses[key].squeeze() if losses[key].dim() else losses[key] for key in keys])
-        return values.float().dot(constant(weights, values.device))
+        return values.float().dot(weight_vector([self.weight_dict[key] for key in weight_keys], values.device))
 
     def check(self) -> None:
         """Raises ValueError if the last call's targets were invalid. On a GPU that call could only give NaN."""
@@ -140,14 +145,21 @@ class SetCriterion(LossMethods):
             targets, key = self._last_targets
             targets.check(self.num_classes, boxes=key == "boxes")
 
+    def _weights(self) -> _Weights:
+        """A weight that is a tensor is not read, since that would wait for the device."""
+        return tuple([(key, torch.is_tensor(weight) or bool(weight)) for key, weight in self.weight_dict.items()])
+
     def _is_unmodified(self) -> bool:
         matcher = self.matcher
         if not isinstance(matcher, HungarianMatcher) or has_hooks(matcher):
             return False
-        if type(matcher).forward is not HungarianMatcher.forward or "forward" in matcher.__dict__:
+        if type(matcher).forward is not _MATCHER_FORWARD or "forward" in matcher.__dict__:
+            return False
+        if type(matcher).__call__ is not nn.Module.__call__:
             return False
         for name in self.losses:
-            if name not in _BUILT_IN_LOSSES or (name in NAMED_CLASS_LOSSES and hasattr(self, f"loss_{name}")):
+            has_added_method = f"loss_{name}" not in _METHODS and hasattr(self, f"loss_{name}")
+            if name not in _BUILT_IN_LOSSES or has_added_method:
                 return False
         return all([getattr(type(self), name) is _METHODS[name] and name not in self.__dict__ for name in _METHODS])
 
@@ -199,8 +211,7 @@ class SetCriterion(LossMethods):
     def _absent_layers(self, losses: Losses, nothing_to_denoise: bool) -> Losses:
         """Zeros for the weighted layers that a model may rightly leave out. Raises for any other."""
         zeros = {}
-        weights = tuple(self.weight_dict.items())
-        for key, name, source in _absent_layer_keys(tuple(losses), weights, self.point_loss is not None):
+        for key, name, source in _absent_layer_keys(tuple(losses), self._weights(), self.point_loss is not None):
             if self.training and not (source == "_dn" and nothing_to_denoise):
                 raise ValueError(
                     f"weight_dict has {key!r}, but the outputs have no such layer; make the model return it, remove "
@@ -208,6 +219,10 @@ class SetCriterion(LossMethods):
                 )
             zeros[key] = torch.zeros_like(losses[name])
         return zeros
+
+
+def _named_class_losses(losses: Sequence[str]) -> set[str]:
+    return {NAMED_CLASS_LOSSES[name] for name in losses if name in NAMED_CLASS_LOSSES}
 
 
 def _split(key: str) -> tuple[str, str]:
@@ -232,8 +247,8 @@ def _absent_layer_keys(keys: _Keys, weights: _Weights, all_have_masks: bool) -> 
 
 
 @torch.compiler.assume_constant_result
-def _weighted_keys(keys: _Keys, weights: _Weights) -> tuple[_Keys, tuple[float, ...]]:
-    """The keys that count in the total, and their weights."""
+def _weighted_keys(keys: _Keys, weights: _Weights) -> tuple[_Keys, _Keys]:
+    """The keys that count in the total, and the keys of their weights."""
     given = dict(weights)
     names = {*keys, *[name for name, source in map(_split, keys) if source]}
     for key, weight in weights:
@@ -243,7 +258,7 @@ def _weighted_keys(keys: _Keys, weights: _Weights) -> tuple[_Keys, tuple[float, 
     for key in keys:
         name, source = (key, "") if key in given else _split(key)
         if key in given or (source and name in given):
-            result[key] = float(given[name])
+            result[key] = name
     if not result:
         raise ValueError(f"weight_dict {list(given)} names none of the losses {list(keys)}")
     return tuple(result), tuple(result.values())

@@ -1,10 +1,20 @@
-"""The ops return all losses in one tensor, and callers expect one scalar each."""
+"""The ops take and return vectors, and callers have one scalar for each loss and each weight."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fastdetr.runtime.constants import constant
+
+
+def weight_vector(weights: Sequence[Tensor | float], device: torch.device) -> Tensor:
+    """Returns the weights as one fp32 vector. A weight that is a tensor keeps its gradient, since it may be learned."""
+    if not any([isinstance(weight, Tensor) for weight in weights]):
+        return constant(tuple([float(weight) for weight in weights]), device)
+    entries = [weight if isinstance(weight, Tensor) else constant((float(weight),), device) for weight in weights]
+    return torch.cat([entry.to(device, torch.float32).reshape(1) for entry in entries])
 
 
 def separate_scalars(losses: Tensor) -> Sequence[Tensor]:

@@ -9,8 +9,7 @@ from torch import Tensor
 from fastdetr import ops
 from fastdetr.losses.layers import Layer, given_index_pairs
 from fastdetr.losses.pairs import Pairs
-from fastdetr.losses.scalars import separate_scalars
-from fastdetr.runtime.constants import constant
+from fastdetr.losses.scalars import separate_scalars, weight_vector
 from fastdetr.structures.results import Assignment, Indices, SetLoss
 
 Losses = dict[str, Tensor]
@@ -114,8 +113,8 @@ def _named_rows(
 ) -> Losses:
     """Splits terms [names, layers] into scalars."""
     if weights is not None:
-        factors = tuple([float(weights[name]) if name else 0.0 for name in names])
-        terms = terms * constant(factors, terms.device)[:, None]
+        factors = [weights[name] if name else 0.0 for name in names]
+        terms = terms * weight_vector(factors, terms.device)[:, None]
     keys = [name and name + layer.suffix for layer in layers for name in names]
     return {key: value for key, value in zip(keys, separate_scalars(terms.T), strict=True) if key}
 

@@ -1,53 +1,15 @@
 """nn.MultiheadAttention on our attention op."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdetr import ops
 from fastdetr.cpu.linear import linear
+from fastdetr.nn.lazy_weights import lazy_weights
+from fastdetr.nn.monkeypatches import is_monkeypatched
 from fastdetr.nn.stock import has_hooks
 from fastdetr.reference.attention import attention_weights, hidden_pairs
-
-
-class LazyWeights(Tensor):
-    """Attention weights that are computed when something first uses them.
-
-    Most callers of nn.MultiheadAttention leave `need_weights` on, and then drop the weights.
-    """
-
-    compute: Callable[[], Tensor]
-
-    @classmethod
-    def of(cls, compute: Callable[[], Tensor]) -> Tensor:
-        """Wraps the function that gives the weights. It will run in the present grad mode."""
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return compute()  # the compiler drops them if they are unused
-        lazy = torch.empty(0).as_subclass(cls)
-        needs_grad = torch.is_grad_enabled()
-
-        def compute_as_now() -> Tensor:
-            with torch.set_grad_enabled(needs_grad):
-                return compute()
-
-        lazy.compute = functools.cache(compute_as_now)
-        return lazy
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*_computed(args), **{name: _computed(value) for name, value in (kwargs or {}).items()})
-
-
-def _computed(argument: Any) -> Any:
-    if isinstance(argument, LazyWeights):
-        return argument.compute()
-    if type(argument) in (list, tuple):
-        return type(argument)(map(_computed, argument))
-    return argument
 
 
 def has_plain_projections(module: nn.MultiheadAttention) -> bool:
@@ -76,7 +38,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         """Returns the output and the attention weights, as nn.MultiheadAttention does."""
         is_additive = any([mask is not None and mask.dtype != torch.bool for mask in (key_padding_mask, attn_mask)])
         is_watched = need_weights and has_hooks(self)
-        if is_additive or is_causal or is_watched or query.dim() != 3 or not has_plain_projections(self):
+        is_batch = query.dim() == 3 and not query.is_nested
+        is_edited = is_monkeypatched(nn.MultiheadAttention.forward) or is_monkeypatched(F.multi_head_attention_forward)
+        if is_additive or is_causal or is_watched or is_edited or not is_batch or not has_plain_projections(self):
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )
@@ -86,13 +50,27 @@ class MultiheadAttention(nn.MultiheadAttention):
         out = self.attend(q, k, v, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
         if not need_weights:
             return out, None
+        return out, self._lazy_weights(q, k, hidden_pairs(key_padding_mask, attn_mask), average_attn_weights)
+
+    def _lazy_weights(self, q: Tensor, k: Tensor, hidden: Tensor | None, averaged: bool) -> Tensor:
+        q = self._heads(q)
+        k = self._heads(k)
+        images, heads, queries, head_dim = q.shape
+        shape = images, heads, queries, k.shape[2]
+        if hidden is not None:
+            hidden = hidden.clone()  # the caller may fill its mask anew before it reads the weights
         dropout_p = self._dropout_p()
+        drawn: list[Tensor] = []  # the backward pass must drop the same entries
 
-        def weights() -> Tensor:
-            per_head = F.dropout(self.weights(q, k, hidden_pairs(key_padding_mask, attn_mask)), dropout_p)
-            return per_head.mean(1) if average_attn_weights else per_head
+        def weights(q: Tensor, k: Tensor) -> Tensor:
+            per_head = attention_weights(q, k, hidden, head_dim**-0.5)
+            if dropout_p > 0:
+                if not drawn:
+                    drawn.append(F.dropout(torch.ones_like(per_head), dropout_p))
+                per_head = per_head * drawn[0]
+            return per_head.mean(1) if averaged else per_head
 
-        return out, LazyWeights.of(weights)
+        return lazy_weights(weights, (images, *shape[2:]) if averaged else shape, q, k)
 
     def project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the projected queries, keys and values, with all heads in the last dimension."""

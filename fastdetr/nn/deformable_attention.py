@@ -126,6 +126,11 @@ def attend(
     return Attended(apply_linear(module.output_proj, output), logits)
 
 
+def with_positions(tokens: Tensor, positions: Tensor | None) -> Tensor:
+    """Adds the position embeddings, if there are any."""
+    return tokens if positions is None else tokens + positions
+
+
 def offsets_and_logits(module: Projections, query: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     """Returns the offsets [B, Q, M, P, 2] and the logits [B, Q, M, P] that a module predicts from `query` [B, Q, N]."""
     offsets = apply_linear(module.sampling_offsets, query)

@@ -28,6 +28,8 @@ def index_pairs(assignment: Assignment, cost: Tensor, counts: Sequence[int]) -> 
         raise ValueError(f"cost and query_of_target must be one layer's [B, Q, T] and [B, T], got {shapes}")
     if len(counts) != cost.shape[0]:
         raise ValueError(f"there are {len(counts)} counts for {cost.shape[0]} images")
+    if any([not 0 <= count <= cost.shape[-1] for count in counts]):
+        raise ValueError(f"counts must be within 0..{cost.shape[-1]}, the cost's number of targets, got {list(counts)}")
     if cost.dim() == 3:
         cost, query_of_target, status = cost[:, None], query_of_target[:, None], status[:, None]
     _, groups, group_size, capacity = cost.shape

@@ -19,6 +19,8 @@ from fastdetr.runtime.constants import constant
 from fastdetr.structures.results import PairLosses, SetLoss
 from fastdetr.structures.targets import Targets
 
+_HIGHEST_CLASS_TARGET = 1.001  # an IoU may round to just above 1
+
 
 def set_loss(
     logits: Tensor,
@@ -42,7 +44,7 @@ def set_loss(
     """Computes each layer's class, L1 and GIoU losses and its logging values, in fp32.
 
     A layer with a non-finite prediction or a non-zero `status` gets NaN losses and gradients. So does a layer with an
-    invalid target or pair on a GPU; on the CPU those raise ValueError.
+    invalid target, pair or class target on a GPU; on the CPU those raise ValueError.
 
     Args:
         logits: [..., B, Q, C].
@@ -92,10 +94,14 @@ def set_loss(
         giou=giou,
         iou_eps=float(iou_eps),
     )
+    if class_targets is not None:  # a layer with one out of range counts as failed
+        failed = _invalid_class_targets(inputs, targets).any(3)
+        inputs = inputs._replace(status=failed.int() if status is None else status.masked_fill(failed, 1))
     terms, metrics = OP(inputs)
     if on_host(terms) and terms.isnan().any():
         targets.check(kind.object_classes(logits), boxes=giou)
         _check_pairs(inputs)
+        _check_class_targets(inputs, targets)
     pairs = None
     if per_pair:
         pairs = PairLosses(*[values.view(query_of_target.shape) for values in reference.pair_losses(inputs)])
@@ -141,6 +147,8 @@ def _class_weight(given: Tensor | None, eos_coef: float, logits: Tensor) -> Tens
         return constant((1.0,) * (classes - 1) + (float(eos_coef),), logits.device)
     if given.shape != (classes,):
         raise ValueError(f"the logits have {classes} classes with no-object, but class_weight is {tuple(given.shape)}")
+    if given.requires_grad and torch.is_grad_enabled():
+        raise ValueError("class_weight gets no gradient, so detach it")
     return given.detach().to(logits.device, torch.float32, non_blocking=given.is_cpu)
 
 
@@ -165,6 +173,21 @@ def _check_pairs(inputs: Inputs) -> None:
                 raise ValueError(f"image {image}: query {max(named)} is outside 0..{group_size - 1}")
             if len(set(named)) < len(named):
                 raise ValueError(f"image {image}: query {max(named, key=named.count)} is paired with several targets")
+
+
+def _invalid_class_targets(inputs: Inputs, targets: Targets) -> Tensor:
+    """Boolean [L, B, G, T]. A slot without a pair may hold anything."""
+    assert inputs.class_targets is not None
+    is_pair = (inputs.query_of_target >= 0) & ~targets.padding()[:, None]
+    return is_pair & ((inputs.class_targets < 0) | (inputs.class_targets > _HIGHEST_CLASS_TARGET))
+
+
+def _check_class_targets(inputs: Inputs, targets: Targets) -> None:
+    if inputs.class_targets is None:
+        return
+    invalid = inputs.class_targets[_invalid_class_targets(inputs, targets)]
+    if len(invalid) > 0:
+        raise ValueError(f"class_targets must be within [0, 1], got {float(invalid[0]):g}")
 
 
 def _declines(inputs: Inputs) -> str | None:

@@ -142,7 +142,21 @@ def test_every_models_encoder_layer_is_fused(model, activation, fallbacks):
     patched = patched_copy(layer)
     assert "fused dropout" in "".join(patched.patch_report)
     assert_agree(patched, layer, arguments_for(model, layer=True) | {"output_attentions": activation == "relu"})
-    assert not fallbacks
+    assert all("weights are recorded" in line for line in fallbacks)
+
+
+@pytest.mark.parametrize("model", ["deformable_detr", "mask2former", "d_fine"])
+def test_recorded_weights_get_the_gradient_of_the_output(model):
+    def gradient(module):
+        recorded = []
+        module.register_forward_hook(lambda _, __, outputs: recorded.append(outputs[1]))
+        output, _ = module(**given)
+        return torch.autograd.grad(output.sum(), recorded)
+
+    module = attention_of(model)
+    given = arguments_for(model)
+    patched = patched_copy(module)
+    torch.testing.assert_close(gradient(patched), gradient(module), atol=5e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("trains", [True, False])

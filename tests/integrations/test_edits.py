@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import logging
 import sys
+import warnings
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from helpers import DEVICE, as_outputs, random_boxes, random_targets
 
 import fastdetr
 from fastdetr.bench import plain_loss
+from fastdetr.integrations.machinery.known_code import KNOWN, KnownCode
+from fastdetr.integrations.machinery.replacement import child_edit
 
 L1 = "(boxes - truth).abs().sum() / num_boxes"
 # Each is a line of the source, what it becomes, and the function that holds it.
@@ -142,3 +145,79 @@ def test_a_nan_box_under_a_patched_matcher_is_never_a_finite_loss():
         assert "NaN" in str(error)
     else:
         assert losses["loss_bbox"].isnan()
+
+
+def class_without_a_file(criterion):
+    namespace = {"Base": type(criterion)}
+    exec("class Edited(Base):\n def loss_boxes(self, *arguments): return {}", namespace)
+    criterion.__class__ = namespace["Edited"]
+
+
+def one_method_in_place_of_another(criterion):
+    class Edited(type(criterion)):
+        loss_boxes = type(criterion).loss_cardinality
+
+    criterion.__class__ = Edited
+
+
+def matcher_with_its_own_call(criterion):
+    class Edited(type(criterion.matcher)):
+        def __call__(self, outputs, targets):
+            return [(queries.flip(0), matched) for queries, matched in self.forward(outputs, targets)]
+
+    criterion.matcher.__class__ = Edited
+
+
+@pytest.mark.parametrize("before", [True, False], ids=["before patch", "after patch"])
+@pytest.mark.parametrize("edit", [class_without_a_file, one_method_in_place_of_another, matcher_with_its_own_call])
+def test_a_subclass_is_kept(edit, before):
+    criterion = criterion_of(plain_loss)
+    edit(criterion)
+    patched = criterion_of(plain_loss) if before else fastdetr.patch(criterion_of(plain_loss))
+    edit(patched)
+    if before:
+        assert "fused loss" not in "".join(fastdetr.patch(patched).patch_report)
+    torch.testing.assert_close(losses_and_gradients(patched), losses_and_gradients(criterion))
+
+
+def test_the_report_names_a_forward_on_the_instance():
+    criterion = criterion_of(plain_loss)
+    criterion.forward = lambda outputs, targets: {}
+    assert "left 1 SetCriterion (loss): its forward has been replaced" in fastdetr.patch(criterion).patch_report
+
+
+def test_targets_that_need_a_gradient_get_the_hosts():
+    outputs = as_outputs(torch.randn(2, 1, 9, 4, device=DEVICE), random_boxes(2, 1, 9).requires_grad_())
+    targets = random_targets([3], 3)
+    teacher_boxes = targets[0]["boxes"].requires_grad_()
+    ours = fastdetr.SetCriterion(3, fastdetr.HungarianMatcher(1, 5, 2), {}, 0.1, ["labels", "boxes"]).to(DEVICE)
+    expected, *actual = [
+        torch.autograd.grad(criterion(outputs, targets)["loss_giou"], teacher_boxes)
+        for criterion in (criterion_of(plain_loss), fastdetr.patch(criterion_of(plain_loss)), ours)
+    ]
+    torch.testing.assert_close(actual, [expected] * 2)
+
+
+def test_a_cost_weight_for_each_target_is_kept():
+    criterion = criterion_of(plain_loss)
+    patched = fastdetr.patch(copy.deepcopy(criterion))
+    criterion.matcher.cost_class = patched.matcher.cost_class = 9 * torch.rand(43, device=DEVICE)
+    torch.testing.assert_close(losses_and_gradients(patched), losses_and_gradients(criterion))
+
+
+def test_a_child_of_an_untried_release_is_not_bypassed(monkeypatch):
+    known = KNOWN["detr/DETR matcher"]
+    monkeypatch.setattr(known, "versions", [])
+    monkeypatch.setattr(known, "_verdicts", {})
+    monkeypatch.setattr(KnownCode, "_is_unrecorded_release", lambda *_: True)
+    matcher = plain_loss.HungarianMatcher()
+    assert "not been checked" in child_edit("matcher", matcher, known)
+    known.require(matcher, trial=lambda: None)
+    assert child_edit("matcher", matcher, known) is None
+
+
+def test_a_scripted_child_is_left_alone():
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(torch.nn.Linear(2, 2))
+    model = fastdetr.patch(torch.nn.ModuleList([scripted, torch.nn.MultiheadAttention(8, 2)]))
+    assert model.patch_report == ["replaced 1 MultiheadAttention (attention): fused attention"]

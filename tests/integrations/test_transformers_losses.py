@@ -1,13 +1,24 @@
 """transformers' loss functions, patched and not, on the same inputs."""
 
+import copy
 import functools
+import pickle
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import DEVICE
-from loss_cases import FAMILIES, config_of, loss_arguments, loss_function, losses_and_gradients, patched_loss
-from transformers.loss import loss_d_fine, loss_rt_detr, loss_utils
+from loss_cases import (
+    FAMILIES,
+    HeadlessForObjectDetection,
+    config_of,
+    loss_arguments,
+    loss_function,
+    losses_and_gradients,
+    patched_loss,
+)
+from transformers.loss import loss_d_fine, loss_for_object_detection, loss_rt_detr, loss_utils
 
 import fastdetr
 from fastdetr.integrations.criteria import transformers_criteria
@@ -138,3 +149,71 @@ def test_an_unmodified_newer_release_is_replaced_after_a_trial(family, unrecorde
 def test_a_newer_release_that_fails_the_trial_keeps_its_code(unrecorded_release, monkeypatch):
     monkeypatch.setattr(transformers_criteria.RtDetrLoss, "num_boxes", lambda self, counts: 1.0)
     assert_same_result("RTDetrV2", (3, 2), expected_report="computes something else")
+
+
+def default_argument(monkeypatch):
+    monkeypatch.setattr(loss_for_object_detection.sigmoid_focal_loss, "__defaults__", (0.25, 1))
+
+
+def method_of_a_middle_class(monkeypatch):
+    edited = doubled_box_loss(loss_rt_detr.RTDetrLoss.loss_boxes)
+    monkeypatch.setattr(loss_d_fine.DFineLoss, "loss_boxes", edited, raising=False)
+
+
+@pytest.mark.parametrize("before_patching", [True, False])
+@pytest.mark.parametrize(
+    ("family", "edit"), [("DeformableDetr", default_argument), ("Deimv2", method_of_a_middle_class)]
+)
+def test_an_edit_that_leaves_the_source_as_it_was(family, edit, before_patching, monkeypatch):
+    config = config_of(family)
+    case = loss_arguments(family, config, (3, 2))
+    if before_patching:
+        edit(monkeypatch)
+    ours, _ = patched_loss(family, config)
+    if not before_patching:
+        edit(monkeypatch)
+    torch.testing.assert_close(losses_and_gradients(ours, *case), losses_and_gradients(loss_function(family), *case))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [lambda model: model, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
+def test_a_later_loss_type_is_followed(duplicate):
+    config = config_of("DFine")
+    model = duplicate(fastdetr.patch(HeadlessForObjectDetection("DFine", config)))
+    model.loss_type = "RTDetrV2ForObjectDetection"
+    case = loss_arguments("DFine", config, (3, 2))
+    expected = losses_and_gradients(loss_function("RTDetrV2"), *case)
+    torch.testing.assert_close(losses_and_gradients(model.loss_function, *case), expected)
+
+
+def test_deleting_a_patched_model_frees_it_at_once():
+    model = fastdetr.patch(HeadlessForObjectDetection("Detr", config_of("Detr")))
+    model = copy.deepcopy(model)
+    reference = weakref.ref(model)
+    del model
+    assert reference() is None
+
+
+def test_a_subclass_keeps_its_own_loss_function():
+    class Edited(HeadlessForObjectDetection):
+        loss_function = staticmethod(loss_function("RTDetrV2"))
+
+    model = fastdetr.patch(Edited("DFine", config_of("DFine")))
+    assert model.loss_function is loss_function("RTDetrV2")
+
+
+def test_a_learned_weight_gets_its_gradient():
+    config = config_of("RTDetrV2")
+    ours, _ = patched_loss("RTDetrV2", config)
+    arguments, _ = loss_arguments("RTDetrV2", config, (3, 2))
+    weight = torch.tensor(5.0, device=DEVICE, requires_grad=True)
+    vars(config)["weight_loss_bbox"] = weight
+    expected = losses_and_gradients(loss_function("RTDetrV2"), arguments, [weight])
+    torch.testing.assert_close(losses_and_gradients(ours, arguments, [weight]), expected, **TOLERANCE)
+
+
+def test_one_known_helper_in_the_place_of_another_is_an_edit(monkeypatch):
+    monkeypatch.setattr(loss_rt_detr, "box_iou", loss_rt_detr.generalized_box_iou)
+    _, report = patched_loss("RTDetrV2", config_of("RTDetrV2"))
+    assert "its box_iou is edited" in report

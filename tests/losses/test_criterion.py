@@ -236,3 +236,64 @@ def test_it_replays_in_a_cuda_graph_on_another_stream_and_gpu():
     torch._foreach_copy_(static.tensors(), later.tensors())
     graph.replay()
     assert replayed == expected
+
+
+def test_a_learned_weight_in_the_total_gets_its_gradient():
+    criterion = detr_criterion(5, 2)
+    weight = criterion.weight_dict["loss_bbox"] = torch.nn.Parameter(torch.tensor([5.0], device=DEVICE))
+    losses = criterion(as_outputs(*predictions(1)), random_targets([3], 5))
+    criterion.total(losses).backward()
+    torch.testing.assert_close(weight.grad[0], losses["loss_bbox"])
+
+
+def test_a_forward_replaced_on_the_matchers_class_is_called(monkeypatch):
+    no_pairs = torch.zeros(2, 0, dtype=torch.int64, device=DEVICE).unbind()
+    monkeypatch.setattr(HungarianMatcher, "forward", lambda *_: [no_pairs])
+    assert detr_criterion(5, 2)(as_outputs(*predictions(1)), random_targets([3], 5))["loss_bbox"] == 0
+
+
+def test_a_subclass_may_have_its_own_loss_named_local():
+    class Local(SetCriterion):
+        def loss_local(self, outputs, targets, indices, num_boxes):
+            return {"loss_local": outputs["pred_boxes"].sum()}
+
+    criterion = Local(5, HungarianMatcher(), {}, 0.1, ["labels", "local"])
+    assert "loss_local_0" in criterion(as_outputs(*predictions(1)), random_targets([3], 5))
+
+
+def test_another_class_loss_named_later_is_refused():
+    criterion = SetCriterion(6, HungarianMatcher(class_cost="focal"), {}, 0.1, ["focal", "boxes"])
+    criterion.losses = ["vfl", "boxes"]
+    with pytest.raises(ValueError, match="built for focal"):
+        criterion(as_outputs(*predictions(1)), random_targets([3], 5))
+
+
+def test_arguments_that_an_op_would_have_to_ignore_are_refused():
+    logits, boxes = predictions(1)
+    targets = Targets.from_list(random_targets([3], 5))
+    cost = fastdetr.ops.match_cost(logits[0], boxes[0], targets)
+    assignment = fastdetr.ops.linear_assignment(cost, targets.counts)
+    with pytest.raises(ValueError, match="counts must be within"):
+        fastdetr.ops.index_pairs(assignment, cost, [4])
+    learned = torch.ones(6, requires_grad=True)
+    with pytest.raises(ValueError, match="class_weight gets no gradient"):
+        fastdetr.ops.set_loss(logits[0], boxes[0], targets, assignment.query_of_target, class_weight=learned)
+
+
+@every_backend
+@pytest.mark.parametrize("value", [-0.5, 1.5])
+def test_a_class_target_out_of_range_is_never_a_finite_loss(backend, value):
+    logits, boxes = predictions(2)
+    targets = Targets.from_list(random_targets([2, 1], 5))
+    pairs = torch.arange(2, device=DEVICE).expand(2, 2)
+
+    def loss(*class_targets):
+        soft = torch.tensor(class_targets)
+        with fastdetr.backend(backend):
+            return fastdetr.ops.set_loss(logits[0], boxes[0], targets, pairs, class_loss="mal", class_targets=soft)
+
+    assert loss([1, 0.5], [0, value]).loss_ce.isfinite()  # it lies in the padding
+    try:
+        assert loss([1, value], [0, 0]).loss_ce.isnan()
+    except ValueError as error:
+        assert f"within [0, 1], got {value}" in str(error)

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from fastdetr.integrations.machinery.known_code import KnownCode, require_one
-from fastdetr.integrations.machinery.replacement import Replacement
+from fastdetr.integrations.machinery.replacement import Replacement, child_edit, mixin_for
 from fastdetr.integrations.machinery.swapping import CannotPatch, mix_in
 from fastdetr.losses.matcher import HungarianMatcher, Outputs
 from fastdetr.losses.scored import NAMED_CLASS_LOSSES
-from fastdetr.nn.stock import has_hooks
 from fastdetr.structures.targets import TargetDicts
+
+_LOSS_SETTINGS = ("alpha", "gamma", "focal_alpha", "mal_alpha")
 
 
 class MatcherAdapter(Replacement):
@@ -21,6 +22,10 @@ class MatcherAdapter(Replacement):
         """Returns our matcher with the host's present settings."""
         raise NotImplementedError
 
+    def cannot_fuse(self, *arguments: Any, **options: Any) -> str | None:
+        """Says why the host's code must run, or returns None."""
+        return tensor_setting(self, ("cost_class", "cost_bbox", "cost_giou", *_LOSS_SETTINGS))
+
     def fused_forward(self, outputs: Outputs, targets: TargetDicts) -> Any:
         """Returns each image's pairs."""
         return self.ours()({name: outputs[name] for name in ("pred_logits", "pred_boxes")}, targets)
@@ -29,18 +34,18 @@ class MatcherAdapter(Replacement):
 class CriterionAdapter(Replacement):
     """Stands in for a criterion with a `matcher` and a list of `losses`.
 
-    Whether it can must not depend on a batch's contents, since ranks that took different paths would not meet in the
+    Whether it can must not depend on a batch's values, since ranks that took different paths would not meet in the
     same collective calls.
     """
 
     known_losses: Sequence[str]
 
-    def cannot_fuse(self: Any, *arguments: Any, **options: Any) -> str | None:
+    def cannot_fuse(self: Any, outputs: Outputs | None = None, targets: TargetDicts = (), **options: Any) -> str | None:
         """Says why the host's code must run, or returns None. At patching time there are no arguments."""
         class_losses = [name for name in self.losses if name in ("labels", *NAMED_CLASS_LOSSES)]
         if len(class_losses) != 1 or not set(self.losses) <= set(self.known_losses):
             return f"its losses are {list(self.losses)}"
-        return self.matcher_obstacle()
+        return tensor_setting(self) or learned_targets(targets) or self.matcher_obstacle()
 
     def matcher_obstacle(self: Any) -> str | None:
         """Says why our matcher cannot stand in for the host's, or returns None."""
@@ -49,22 +54,25 @@ class CriterionAdapter(Replacement):
         return child_edit("matcher", self.matcher, self.matcher.known) or self.matcher.cannot_fuse()
 
 
-def child_edit(name: str, child: Any, known: KnownCode) -> str | None:
-    """Says why a child module cannot be bypassed, or returns None."""
-    if has_hooks(child) or "forward" in child.__dict__:
-        return f"its {name} is hooked, or has another forward"
-    if hasattr(child, "unpatched_class") and "unpatched_class" not in vars(type(child)):
-        return f"its {name} has been given another class"
-    edit = known.later_edit(child)
-    return edit and f"in its {name}, {edit}"
+def tensor_setting(owner: object, names: Sequence[str] = _LOSS_SETTINGS) -> str | None:
+    """Says which of these settings is a tensor. It may be learned, or differ by class, and the ops take numbers."""
+    for name in names:
+        if isinstance(getattr(owner, name, None), Tensor):
+            return f"its {name} is a tensor"
+    return None
+
+
+def learned_targets(targets: TargetDicts) -> str | None:
+    """The hosts pass a gradient on to the targets, such as a teacher's boxes, and the ops do not."""
+    values = [target[name] for target in targets for name in ("boxes", "masks") if name in target]
+    needs_grad = any([isinstance(value, Tensor) and value.requires_grad for value in values])
+    return "its targets need a gradient" if needs_grad and torch.is_grad_enabled() else None
 
 
 def adapt(module: nn.Module, adapters: Sequence[type[Replacement]]) -> None:
     """Mixes in the adapter whose host the module is. Raises CannotPatch if there is none, or if it could not run."""
-    by_code = {adapter.known: adapter for adapter in adapters}
-    adapter = by_code[require_one(module, list(by_code))]
     host = type(module)
-    mix_in(module, adapter)
+    mix_in(module, mixin_for(module, adapters))
     obstacle = module.cannot_fuse()  # type: ignore[operator]
     if obstacle:
         module.__class__ = host

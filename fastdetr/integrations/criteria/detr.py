@@ -25,7 +25,7 @@ class DetrMatcher(MatcherAdapter):
         return HungarianMatcher(self.cost_class, self.cost_bbox, self.cost_giou)
 
     def cannot_fuse(self, *arguments: Any, **options: Any) -> str | None:
-        return None if getattr(self, "key", "boxes") == "boxes" else "it does not match boxes"
+        return super().cannot_fuse() if getattr(self, "key", "boxes") == "boxes" else "it does not match boxes"
 
 
 class DeformableMatcher(MatcherAdapter):
@@ -84,9 +84,10 @@ class DeformableCriterion(DetrCriterion):
         return LossCore(self.matcher.ours(), ClassLoss.named("focal", self.focal_alpha), iou_eps=self.iou_eps)
 
     def cannot_fuse(self: Any, *arguments: Any, **options: Any) -> str | None:
-        if not 0 <= self.focal_alpha <= 1:
-            return f"its focal_alpha is {self.focal_alpha}"
-        return CriterionAdapter.cannot_fuse(self)
+        obstacle = CriterionAdapter.cannot_fuse(self, *arguments, **options)
+        if obstacle or 0 <= self.focal_alpha <= 1:
+            return obstacle
+        return f"its focal_alpha is {self.focal_alpha}"
 
     def named(self: Any, stacks: Sequence[ScoredStack]) -> Losses:
         losses = named_losses(stacks, LossNames.of(self.losses)._replace(cardinality_error=None))
@@ -105,8 +106,8 @@ class DinoCriterion(DeformableCriterion):
     iou_eps = DINO_IOU_EPS
     _DENOISING_KEYS = ("loss_bbox", "loss_giou", "loss_ce", "loss_xy", "loss_hw", "cardinality_error")
 
-    def cannot_fuse(self, outputs: Any = None, targets: Any = None, return_indices: bool = False) -> str | None:
-        return "it was asked for its pairs" if return_indices else super().cannot_fuse()
+    def cannot_fuse(self, outputs: Any = None, targets: TargetDicts = (), return_indices: bool = False) -> str | None:
+        return "it was asked for its pairs" if return_indices else super().cannot_fuse(outputs, targets)
 
     def named(self: Any, stacks: Sequence[ScoredStack]) -> Losses:
         losses = DeformableCriterion.named(self, stacks)

@@ -1,15 +1,15 @@
 """The matchers and criteria of facebookresearch/Mask2Former, and of transformers' Mask2Former and EoMT."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastdetr.integrations.criteria.adapters import child_edit
+from fastdetr.integrations.criteria.adapters import learned_targets
 from fastdetr.integrations.criteria.transformers_criteria import accelerate_num_boxes
-from fastdetr.integrations.machinery.known_code import KnownCode, require_one
-from fastdetr.integrations.machinery.replacement import Replacement, Replacer
+from fastdetr.integrations.machinery.known_code import KnownCode
+from fastdetr.integrations.machinery.replacement import Replacement, Replacer, child_edit, mixin_for
 from fastdetr.integrations.machinery.swapping import CannotPatch, mix_in, trial_copy
 from fastdetr.losses.core import LossCore, mean_num_boxes
 from fastdetr.losses.layers import Layer
@@ -21,7 +21,6 @@ from fastdetr.runtime.backends import backend
 from fastdetr.structures.results import Assignment, Indices
 from fastdetr.structures.targets import TargetDicts, Targets, packed
 
-Kind = TypeVar("Kind", bound=Replacement)
 # Gives a host's arguments the form that the original's have.
 Translation = Callable[..., tuple[Outputs, TargetDicts]]
 
@@ -67,7 +66,7 @@ class _Criterion(Replacement):
 
     def cannot_fuse(self: Any, *arguments: Any, **options: Any) -> str | None:
         _, targets = self.translated(*arguments, **options)
-        return _criterion_obstacle(self, self.matcher_kind) or _size_obstacle(targets)
+        return _criterion_obstacle(self, self.matcher_kind) or _size_obstacle(targets) or learned_targets(targets)
 
     def fused_forward(self: Any, *arguments: Any, **options: Any) -> Losses:
         outputs, targets = self.translated(*arguments, **options)
@@ -178,17 +177,11 @@ def _try_on_small_inputs(module: nn.Module, mixin: type[Replacement]) -> None:
         torch.testing.assert_close(theirs.fused_forward(*arguments), expected, rtol=1e-3, atol=1e-5)
 
 
-def _known_as(module: nn.Module, *mixins: type[Kind]) -> type[Kind]:
-    """The mixin whose host the module is a version of. Raises CannotPatch if there is none."""
-    by_code = {mixin.known: mixin for mixin in mixins}
-    return by_code[require_one(module, list(by_code), lambda known: _try_on_small_inputs(module, by_code[known]))]
-
-
 def replace_matcher(module: nn.Module) -> str | None:
     """For a matcher with Mask2Former's settings."""
     if not all(hasattr(module, name) for name in ("cost_class", "cost_mask", "cost_dice", "num_points")):
         return None
-    mix_in(module, _known_as(module, TransformersMatcher, OriginalMatcher))
+    mix_in(module, mixin_for(module, [TransformersMatcher, OriginalMatcher], _try_on_small_inputs))
     return "batched exact matcher with a fused mask cost"
 
 
@@ -196,7 +189,7 @@ def replace_criterion(module: nn.Module) -> str | None:
     """For a criterion with Mask2Former's settings. Its matcher has been offered to the replacers before it."""
     if not all(hasattr(module, name) for name in ("matcher", "num_points", "importance_sample_ratio")):
         return None
-    mixin = _known_as(module, TransformersCriterion, OriginalCriterion)
+    mixin = mixin_for(module, [TransformersCriterion, OriginalCriterion], _try_on_small_inputs)
     obstacle = _criterion_obstacle(module, mixin.matcher_kind)
     if obstacle:
         raise CannotPatch(obstacle)

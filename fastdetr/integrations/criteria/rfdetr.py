@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fastdetr.integrations.criteria.adapters import CriterionAdapter, child_edit
+from fastdetr.integrations.criteria.adapters import CriterionAdapter
 from fastdetr.integrations.machinery.known_code import KnownCode
+from fastdetr.integrations.machinery.replacement import child_edit
 from fastdetr.losses.core import LossCore, mean_num_boxes
 from fastdetr.losses.layers import Layer
 from fastdetr.losses.matcher import HungarianMatcher, Outputs
@@ -31,7 +32,7 @@ class RfDetrCriterion(CriterionAdapter):
             return "its class loss is neither the IoU-aware one nor the focal one"
         if targets and any(name in targets[0] for name in ("valid", "masks", "keypoints")):
             return "its targets are padded, or have masks or keypoints"
-        return CriterionAdapter.cannot_fuse(self)
+        return CriterionAdapter.cannot_fuse(self, outputs, targets)
 
     def fused_forward(
         self: Any, outputs: Outputs, targets: TargetDicts, num_boxes: Tensor | float | None = None

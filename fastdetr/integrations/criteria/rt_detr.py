@@ -30,7 +30,7 @@ class RtDetrMatcher(MatcherAdapter):
             return "without use_focal_loss it takes a softmax with no no-object class"
         if any(arguments[2:]) or any(options.get(name) for name in options if name not in ("outputs", "targets")):
             return "it was asked for several matches per target"
-        return None
+        return MatcherAdapter.cannot_fuse(self)
 
 
 class RtDetrV2Matcher(RtDetrMatcher):
@@ -79,7 +79,7 @@ class RtDetrV2Criterion(RtDetrCriterion):
     def cannot_fuse(self: Any, *arguments: Any, **options: Any) -> str | None:
         if self.boxes_weight_format is not None or self.share_matched_indices:
             return "it has boxes_weight_format or share_matched_indices set"
-        return CriterionAdapter.cannot_fuse(self)
+        return CriterionAdapter.cannot_fuse(self, *arguments, **options)
 
 
 class DFineCriterion(RtDetrV2Criterion):

@@ -3,6 +3,7 @@ criterion that it builds is swapped for one that scores all layers at once."""
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from fastdetr.integrations.criteria import transformers_criteria as criteria
+from fastdetr.integrations.criteria.adapters import learned_targets
 from fastdetr.integrations.machinery.known_code import KnownCode
 from fastdetr.integrations.machinery.rebinding import Rebound
 from fastdetr.integrations.machinery.replacement import say_fallback
@@ -62,8 +64,9 @@ def _with_solver_beneath(host: type[nn.Module]) -> type[nn.Module]:
 
 
 def _substitute_class(name: str, value: Any) -> Any:
-    is_loss_module = isinstance(value, type) and issubclass(value, nn.Module) and name.endswith(("Loss", "Matcher"))
-    return _with_solver_beneath(value) if is_loss_module and not value.__module__.startswith("torch.") else value
+    """Only transformers' own classes: a user's may keep state on the class, which a subclass would hide."""
+    is_module = isinstance(value, type) and issubclass(value, nn.Module)
+    return _with_solver_beneath(value) if is_module and value.__module__.startswith("transformers.loss.") else value
 
 
 _over_our_solver = Rebound(_substitute_class)
@@ -73,34 +76,53 @@ class PatchedLossFunction:
     """Takes the place of a model's `loss_function`, and chooses on each call whose code runs.
 
     Args:
-        source: The function, or its key in transformers' table of losses, where it is then looked up on each call.
-        config: The model's.
+        model: Its `loss_type` is read on each call. The reference is weak, so that deleting it frees its memory.
+        given: The function that the user gave the model, if any. It goes before `loss_type`.
         fusible: The function that was found to be a known one, if any.
     """
 
-    def __init__(self, source: Callable[..., Any] | str, config: Any, fusible: FunctionType | None) -> None:
-        self.source = source
-        self.config = config
+    def __init__(self, model: Any, given: Callable[..., Any] | None, fusible: FunctionType | None) -> None:
+        self._model = weakref.ref(model)
+        self._loss_type = model.loss_type
+        self.given = given
         self.fusible = fusible
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        from transformers.loss.loss_utils import LOSS_MAPPING
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": self._model()}
 
-        function = LOSS_MAPPING[self.source] if isinstance(self.source, str) else self.source
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the model gets a function that follows the copy."""
+        model = state["_model"]
+        vars(self).update(state, _model=(lambda: None) if model is None else weakref.ref(model))
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        function = self.given or self._function_of_loss_type()
         if current_backend() == "reference":
             return function(*arguments, **options)
         if self.fusible is not None:
-            obstacle = "it has been replaced" if function is not self.fusible else _obstacle(function, self.config)
+            obstacle = self._obstacle(function, arguments, options)
             if not obstacle:
                 return _fused(function)(*arguments, **options)
             say_fallback("loss function", obstacle)
         return _over_our_solver(function)(*arguments, **options)
 
+    def _function_of_loss_type(self) -> Callable[..., Any]:
+        from transformers.loss.loss_utils import LOSS_MAPPING
 
-def _obstacle(function: Any, config: Any) -> str | None:
+        return LOSS_MAPPING[getattr(self._model(), "loss_type", self._loss_type)]
+
+    def _obstacle(self, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> str | None:
+        if function is not self.fusible:
+            return "it has been replaced"
+        named = dict(zip(function.__code__.co_varnames, arguments, strict=False)) | options
+        edit = _KNOWN[function.__name__].code.later_edit(function)
+        return edit or _config_obstacle(named["config"]) or learned_targets(named["labels"])
+
+
+def _config_obstacle(config: Any) -> str | None:
     if not getattr(config, "use_focal_loss", True):
         return "without use_focal_loss its matcher takes a softmax with no no-object class"
-    return _KNOWN[function.__name__].code.later_edit(function)
+    return None
 
 
 def replace_loss(module: Any) -> str | None:
@@ -109,18 +131,22 @@ def replace_loss(module: Any) -> str | None:
     is_detector = any(base.__name__.endswith(tasks) for base in type(module).__mro__)
     if not is_detector or not hasattr(type(module), "loss_function") or hasattr(module, "criterion"):
         return None
+    from transformers import PreTrainedModel
+
+    if type(module).loss_function is not PreTrainedModel.loss_function:
+        raise CannotPatch("its class has a loss_function of its own")
     function = module.loss_function
     if isinstance(function, PatchedLossFunction):
         return "its loss function was patched before"
-    source = function if hasattr(module, "_loss_function") else module.loss_type or function
+    given = function if hasattr(module, "_loss_function") else None
     try:
         _require_known(function, module.config)
     except CannotPatch as reason:
         if _over_our_solver(function) is function:
             raise
-        module.loss_function = PatchedLossFunction(source, module.config, fusible=None)
+        module.loss_function = PatchedLossFunction(module, given, fusible=None)
         return f"its own code runs, over our solver, because {reason}"
-    module.loss_function = PatchedLossFunction(source, module.config, fusible=function)
+    module.loss_function = PatchedLossFunction(module, given, fusible=function)
     return "batched exact matcher and fused loss"
 
 
@@ -129,7 +155,7 @@ def _require_known(function: Any, config: Any) -> None:
     if not isinstance(function, FunctionType) or name not in _KNOWN:
         raise CannotPatch(f"its loss function, {name}, is not one that fastdetr knows")
     _KNOWN[name].code.require(function, trial=lambda: _try(function, config))
-    obstacle = _obstacle(function, config)
+    obstacle = _config_obstacle(config)
     if obstacle:
         raise CannotPatch(obstacle)
 

@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdetr.integrations.criteria.adapters import adapt, child_edit
+from fastdetr.integrations.criteria.adapters import adapt, learned_targets
 from fastdetr.integrations.machinery.known_code import KnownCode
-from fastdetr.integrations.machinery.replacement import Replacement
+from fastdetr.integrations.machinery.replacement import Replacement, child_edit
 from fastdetr.losses.core import LossCore
 from fastdetr.losses.layers import Layer
 from fastdetr.losses.matcher import HungarianMatcher
 from fastdetr.losses.outputs import denoising_pairs
-from fastdetr.losses.scalars import separate_scalars
+from fastdetr.losses.scalars import separate_scalars, weight_vector
 from fastdetr.losses.scored import Losses
 from fastdetr.reference.class_loss import ClassLoss
-from fastdetr.runtime.constants import constant
 from fastdetr.structures.targets import Targets, packed
 
 IOU_EPS = 1e-7
@@ -29,11 +28,12 @@ class UltralyticsCriterion(Replacement):
 
     known = KnownCode("ultralytics/criterion")
 
-    def cannot_fuse(self: Any, *arguments: Any, **options: Any) -> str | None:
+    def cannot_fuse(self: Any, preds: Any = None, batch: Any = None, *arguments: Any, **options: Any) -> str | None:
         if not (self.fl and self.vfl and self.aux_loss and self.matcher.use_fl) or self.use_uni_match:
             return "its options are not those of RT-DETR"
         edits = [child_edit(name, getattr(self, name), known) for name, known in KNOWN_CHILDREN.items()]
-        return next(filter(None, edits), None)
+        targets = [] if batch is None else [{"boxes": batch["bboxes"]}]
+        return next(filter(None, edits), None) or learned_targets(targets)
 
     def fused_forward(
         self: Any,
@@ -89,7 +89,7 @@ class UltralyticsCriterion(Replacement):
         suffix: str,
     ) -> Losses:
         layers = [Layer("", *layer, given_pairs) for layer in zip(logits.unbind(), boxes.unbind(), strict=True)]
-        gains = constant(tuple(float(self.loss_gain[term]) for term in TERMS), logits.device)
+        gains = weight_vector([self.loss_gain[term] for term in TERMS], logits.device)
         terms = core.score_stack(layers, targets, max(pairs, 1)).loss.terms.T * gains
         last_and_earlier = torch.stack([terms[-1], terms[:-1].sum(0)])
         keys = [f"loss_{term}{layer}{suffix}" for layer in ("", "_aux") for term in TERMS]

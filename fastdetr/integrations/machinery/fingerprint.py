@@ -10,11 +10,12 @@ import functools
 import hashlib
 import inspect
 import linecache
+import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,12 +35,30 @@ _MISSING = object()
 Binding = tuple[Mapping[str, Any], str, object]
 
 
+class Body(NamedTuple):
+    """The parts of a function that can be changed in place, as IPython's autoreload does."""
+
+    code: CodeType
+    defaults: tuple[object, ...]
+
+    @classmethod
+    def of(cls, function: FunctionType) -> "Body":
+        """Takes them as they are now."""
+        return cls(function.__code__, _defaults_of(function))
+
+    def is_that_of(self, function: FunctionType) -> bool:
+        """Whether the function still has this code and these default arguments."""
+        defaults = _defaults_of(function)
+        has_same_defaults = len(defaults) == len(self.defaults) and all(map(operator.is_, defaults, self.defaults))
+        return has_same_defaults and function.__code__ is self.code
+
+
 @dataclass
 class Fingerprint:
     """The code that something would run.
 
     Attributes:
-        digests: "name:digest" for each function. The digest is "unreadable" if the source is not to be had.
+        digests: "name:digest" for each function. It is "unreadable" if the source does not tell what runs.
         files: Where those functions are defined.
         methods: The names looked up on `self`, which an instance could shadow.
     """
@@ -48,7 +67,10 @@ class Fingerprint:
     files: set[str] = field(default_factory=set)
     methods: set[str] = field(default_factory=set)
     _bindings: list[Binding] = field(default_factory=list)
-    _code: dict[FunctionType, CodeType] = field(default_factory=dict)
+    _bodies: dict[FunctionType, Body] = field(default_factory=dict)
+    _looked_up: set[tuple[type, str]] = field(default_factory=set)
+    _method_places: dict[int, tuple[type, str]] = field(default_factory=dict)
+    _helper_names: dict[str, str] = field(default_factory=dict)
     _own_packages: set[str] = field(default_factory=set)
 
     @classmethod
@@ -71,28 +93,47 @@ class Fingerprint:
         for namespace, name, value in self._bindings:
             if namespace.get(name, _MISSING) is not value:
                 return name
-        for function, code in self._code.items():
-            if function.__code__ is not code:  # as IPython's autoreload does it
+        for function, body in self._bodies.items():
+            if not body.is_that_of(function):
                 return function.__name__
         return None
 
     def _is_library(self, module_name: str | None) -> bool:
         return f"{module_name}.".startswith(_LIBRARY_PREFIXES) and module_name not in self._own_packages
 
+    def _own_bases(self, owner: type) -> list[type]:
+        """A class that `exec` or `types.new_class` made names a library as its module, but is not found there."""
+
+        def is_of_library(base: type) -> bool:
+            return self._is_library(base.__module__) and hasattr(sys.modules.get(base.__module__), base.__name__)
+
+        return [base for base in owner.__mro__ if not is_of_library(base)]
+
     def _add_method(self, owner: type, name: str) -> None:
         """Every definition counts, since an override may call `super()`."""
-        if name in self.methods:
+        if (owner, name) in self._looked_up:
             return
-        definitions = []
-        for base in owner.__mro__:
-            if not self._is_library(base.__module__):
-                self._bindings.append((vars(base), name, vars(base).get(name, _MISSING)))
-                definitions.append(_function_in(vars(base).get(name)))
-        functions = [function for function in definitions if function is not None]
-        if functions:
-            self.methods.add(name)
-        for function in functions:
-            self._add_function(function, owner)
+        self._looked_up.add((owner, name))
+        for base in self._own_bases(owner):
+            self._bindings.append((vars(base), name, vars(base).get(name, _MISSING)))
+            function = _function_in(vars(base).get(name))
+            if function is not None:
+                self.methods.add(name)
+                self._note_method(function, base, name)
+                self._add_function(function, owner)
+
+    # One known function that is put in the place of another leaves the set of digests as it was, if the other is
+    # still reached. The next two methods notice that.
+
+    def _note_method(self, function: object, base: type, name: str) -> None:
+        first_base, first_name = self._method_places.setdefault(id(function), (base, name))
+        if first_base is not base or first_name != name:
+            self.digests |= {f"{first_name}:unreadable", f"{name}:unreadable"}
+
+    def _note_helper(self, function: object, name: str) -> None:
+        own_name = getattr(function, "__name__", name)
+        if self._helper_names.setdefault(name, own_name) != own_name:
+            self.digests.add(f"{name}:unreadable")
 
     def _add_function(self, function: object, owner: type | None) -> None:
         wrappers = 0
@@ -103,12 +144,12 @@ class Fingerprint:
         if not isinstance(function, FunctionType):
             self.digests.add(f"{getattr(function, '__name__', type(function).__name__)}:unreadable")
             return
-        if function in self._code:
+        if function in self._bodies:
             return
-        self._code[function] = function.__code__
+        self._bodies[function] = Body.of(function)
         self.files.add(function.__code__.co_filename)
         tree = syntax_tree(function.__code__)
-        if tree is None or wrappers > len(getattr(tree, "decorator_list", ())):
+        if tree is None or wrappers > len(getattr(tree, "decorator_list", ())) or _has_other_defaults(function, tree):
             self.digests.add(f"{function.__name__}:unreadable")
             return
         meanings = sorted(set(self._follow_names(function, tree, owner)))
@@ -153,20 +194,33 @@ class Fingerprint:
         elif isinstance(value, type):
             self._add_class(value, with_constructor=True)
         else:
+            self._note_helper(value, name)
             self._add_function(value, None)
 
     def _add_class(self, owner: type, with_constructor: bool) -> None:
-        for base in owner.__mro__:
-            if self._is_library(base.__module__):
-                continue
+        for base in self._own_bases(owner):
             for name, value in vars(base).items():
-                function = _function_in(value)
                 is_generated = hasattr(base, "_fields") and name in _NAMED_TUPLE_METHODS
-                if function is not None and not is_generated and (with_constructor or name != "__init__"):
-                    self._bindings.append((vars(base), name, value))
-                    self._bindings.append((vars(owner), name, vars(owner).get(name, _MISSING)))
-                    self.methods.add(name)
-                    self._add_function(function, owner)
+                if _function_in(value) is not None and not is_generated and (with_constructor or name != "__init__"):
+                    self._add_method(owner, name)
+
+
+def _defaults_of(function: FunctionType) -> tuple[object, ...]:
+    return *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+
+
+def _written_defaults(tree: Any) -> list[ast.expr]:
+    return [*tree.args.defaults, *filter(None, tree.args.kw_defaults)]
+
+
+def _has_other_defaults(function: FunctionType, tree: ast.AST) -> bool:
+    """Whether a default argument that is written as a constant has been given another value since."""
+    written = _written_defaults(tree)
+    actual = _defaults_of(function)
+    if len(written) != len(actual):
+        return True
+    pairs = zip(written, actual, strict=True)
+    return any(isinstance(node, ast.Constant) and repr(node.value) != repr(value) for node, value in pairs)
 
 
 def _function_in(attribute: object) -> object | None:
@@ -212,7 +266,7 @@ def _is_computed_getattr(node: ast.AST, self_name: str | None) -> bool:
 def _body(tree: Any) -> list[ast.AST]:
     """A function's statements and its default values, without annotations and decorators."""
     statements = tree.body if isinstance(tree.body, list) else [tree.body]
-    return [*statements, *tree.args.defaults, *filter(None, tree.args.kw_defaults)]
+    return [*statements, *_written_defaults(tree)]
 
 
 def _canonical(node: object) -> object:

@@ -24,6 +24,7 @@ from fastdetr.integrations.machinery.swapping import CannotPatch, host_class
 FOLDER = Path(__file__).parents[1] / "known"
 KNOWN: dict[str, "KnownCode"] = {}
 Owner = type | FunctionType
+_UNTRIED = "its code comes from a release that fastdetr has not been checked against"
 
 
 class Version(TypedDict):
@@ -37,7 +38,6 @@ class Version(TypedDict):
 class _Verdict(NamedTuple):
     fingerprint: Fingerprint
     edit: str | None  # why the code cannot be replaced
-    needs_trial: bool
 
 
 class KnownCode:
@@ -67,14 +67,17 @@ class KnownCode:
         A release that is not recorded passes if its installed files are unmodified and `trial` does not raise.
         """
         owner = _owner_of(target)
-        verdict = self._verdicts[owner] = self._judge(owner)
-        edit = verdict.edit or self.later_edit(target)
+        replaced = [name for name in self.entries if isinstance(target, nn.Module) and name in vars(target)]
+        if replaced:
+            raise CannotPatch(f"its {replaced[0]} has been replaced")
+        verdict = self._judge(owner)
+        if verdict.edit == _UNTRIED and trial is not None:
+            trial()
+            verdict = verdict._replace(edit=None)
+        self._verdicts[owner] = verdict
+        edit = self.later_edit(target)
         if edit:
             raise CannotPatch(edit)
-        if verdict.needs_trial and trial is None:
-            raise CannotPatch("its code comes from a release that fastdetr has not been checked against")
-        if verdict.needs_trial and trial is not None:
-            trial()
 
     def later_edit(self, target: nn.Module | Owner) -> str | None:
         """Says what has been overridden or rebound, or returns None. This is quick enough for every call."""
@@ -84,8 +87,9 @@ class KnownCode:
             return edit
         for name in methods:
             # An entry that a subclass of the patched class overrides is running already, and has called us.
-            is_overridden = name not in self.entries and getattr(type(target), name, None) != getattr(owner, name, None)
-            if is_overridden or (name in target.__dict__ and name not in self.entries):
+            if name in self.entries:
+                continue
+            if name in target.__dict__ or getattr(type(target), name, None) != getattr(owner, name, None):
                 return f"its {name} has been replaced"
         return None
 
@@ -97,9 +101,9 @@ class KnownCode:
         differences = []
         for version in self.versions:
             known = set(version["digests"])
-            differences.append(
-                (len(fingerprint.digests ^ known), fingerprint.digests - known or known - fingerprint.digests)
-            )
+            added = fingerprint.digests - known
+            missing = known - fingerprint.digests
+            differences.append((len(added) + len(missing), added or missing))
         _, nearest = min(differences, key=lambda difference: difference[0], default=(0, set(self.entries)))
         return sorted({digest.partition(":")[0] for digest in nearest})
 
@@ -107,12 +111,12 @@ class KnownCode:
         fingerprint = Fingerprint.of(owner, self.entries)
         unknown = self._unknown_functions(fingerprint)
         if not unknown:
-            return _Verdict(fingerprint, None, needs_trial=False)
+            return _Verdict(fingerprint, None)
         if self._is_unrecorded_release(owner, fingerprint):
-            return _Verdict(fingerprint, None, needs_trial=True)
+            return _Verdict(fingerprint, _UNTRIED)
         verb = "is" if len(unknown) == 1 else "are"
         edit = f"its {', '.join(unknown)} {verb} edited, or of a version that fastdetr does not know"
-        return _Verdict(fingerprint, edit, needs_trial=False)
+        return _Verdict(fingerprint, edit)
 
     def _is_unrecorded_release(self, owner: Owner, fingerprint: Fingerprint) -> bool:
         bases = owner.__mro__ if isinstance(owner, type) else (owner,)
@@ -152,7 +156,7 @@ def _inspect(name: str, owner: Owner) -> tuple[str | None, tuple[str, ...]]:
     known = KNOWN[name]
     if owner not in known._verdicts:  # a patched model has been unpickled
         known._verdicts[owner] = known._judge(owner)
-    fingerprint, edit, _ = known._verdicts[owner]
+    fingerprint, edit = known._verdicts[owner]
     rebound = fingerprint.rebound_name()
     if rebound and not edit:
         edit = f"its {rebound} has been replaced"

@@ -1,12 +1,14 @@
 """Running a host's own code with some of its global names bound to something else, while its module stays as it is."""
 
 import dis
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any, ClassVar
 
 import torch
 
+from fastdetr.integrations.machinery.fingerprint import Body
 from fastdetr.runtime.backends import current_backend
 
 # Takes a global's name and value, and returns what the copy should see instead, or the value itself.
@@ -23,7 +25,7 @@ class Rebound:
 
     def __init__(self, substitute: Substitute) -> None:
         self._substitute = substitute
-        self._copies: dict[FunctionType, tuple[CodeType, Mapping[str, Any], FunctionType]] = {}
+        self._copies: dict[FunctionType, tuple[Body, Mapping[str, Any], FunctionType]] = {}
 
     def __call__(self, function: Any) -> Any:
         """Returns the copy, or the function itself if it has nothing to substitute or cannot be copied safely."""
@@ -32,9 +34,9 @@ class Rebound:
         if hasattr(function, "__wrapped__"):
             return self._rewrapped(function)
         if function in self._copies:
-            code, seen, duplicate = self._copies[function]
+            body, seen, duplicate = self._copies[function]
             current = function.__globals__
-            if code is function.__code__ and all(current.get(name, _MISSING) is seen[name] for name in seen):
+            if body.is_that_of(function) and all(current.get(name, _MISSING) is seen[name] for name in seen):
                 return duplicate
         return self._copy(function)
 
@@ -51,8 +53,13 @@ class Rebound:
         duplicate = function
         if changes and not writes_globals:
             duplicate = _like(function, function.__globals__ | changes, function.__closure__)
-        self._copies[function] = function.__code__, seen, duplicate
+        self._copies[function] = Body.of(function), seen, duplicate
         return duplicate
+
+    def changes(self, host: type) -> bool:
+        """Whether the class's `forward` has anything to substitute."""
+        forward = inspect.getattr_static(host, "forward")  # a scripted module's class raises on a plain look-up
+        return self(forward) is not forward
 
     def _rewrapped(self, wrapper: FunctionType) -> FunctionType:
         """A decorated function's copy keeps its decorators."""

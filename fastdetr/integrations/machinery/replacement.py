@@ -1,12 +1,13 @@
 """The base of every mixin that replaces a module's `forward` whole, and the record that offers one to `patch`."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from fastdetr.integrations.machinery.known_code import KnownCode
+from fastdetr.integrations.machinery.known_code import KnownCode, require_one
+from fastdetr.nn.stock import has_hooks
 from fastdetr.runtime.backends import current_backend
 from fastdetr.runtime.log import warn_once
 
@@ -46,6 +47,34 @@ class Replacement:
         if runs_fused(self, lambda: self.known.later_edit(self) or self.cannot_fuse(*arguments, **options)):
             return self.fused_forward(*arguments, **options)
         return super().forward(*arguments, **options)  # type: ignore[misc]
+
+
+Mixin = TypeVar("Mixin", bound=type[Replacement])
+
+
+def mixin_for(
+    module: nn.Module, mixins: Sequence[Mixin], trial: Callable[[nn.Module, Mixin], None] | None = None
+) -> Mixin:
+    """Returns the mixin whose host the module is a version of, or raises CannotPatch with the edits to the nearest.
+
+    `trial` takes the module and a mixin, and raises CannotPatch unless they agree. It admits unrecorded releases.
+    """
+    by_code = {mixin.known: mixin for mixin in mixins}
+    trial_of_code = (lambda known: trial(module, by_code[known])) if trial else None
+    return by_code[require_one(module, list(by_code), trial_of_code)]
+
+
+def child_edit(name: str, child: nn.Module, known: KnownCode) -> str | None:
+    """Says why a child module of known code cannot be bypassed, or returns None."""
+    if has_hooks(child) or type(child).__call__ is not nn.Module.__call__:
+        return f"its {name} has a hook, or another __call__"
+    for entry in known.entries:
+        if entry in child.__dict__:
+            return f"its {name} has another {entry}"
+    if hasattr(child, "unpatched_class") and "unpatched_class" not in vars(type(child)):
+        return f"its {name} has been given another class"
+    edit = known.later_edit(child)
+    return edit and f"in its {name}, {edit}"
 
 
 def runs_fused(module: nn.Module, find_obstacle: Callable[[], str | None]) -> bool:
