@@ -9,6 +9,7 @@ from torch.nn.modules import module as every_module
 from torch.utils.checkpoint import checkpoint
 
 from fastdetr.cpu.linear import linear
+from fastdetr.nn.monkeypatches import is_monkeypatched
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -25,9 +26,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def is_stock(module: nn.Module, kind: type) -> bool:
+def is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether the module is of exactly this class, with no hook and no replaced `forward`."""
-    return type(module) is kind and not has_hooks(module) and "forward" not in module.__dict__
+    if type(module) is not kind or has_hooks(module):
+        return False
+    return "forward" not in module.__dict__ and not is_monkeypatched(kind.forward)
 
 
 def dropout_rate(module: nn.Dropout) -> float:
@@ -41,7 +44,7 @@ class FastLinear:
     def forward(self: Any, input: Tensor) -> Tensor:
         """Maps [..., N] to [..., M]."""
         are_plain = type(input) is Tensor and type(self.weight) is nn.Parameter
-        if are_plain and input.is_cpu and not input.is_nested:
+        if are_plain and input.is_cpu and not input.is_nested and not is_monkeypatched(nn.Linear.forward):
             return linear(input, self.weight, self.bias)
         return super().forward(input)  # type: ignore[misc]
 
@@ -49,7 +52,8 @@ class FastLinear:
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether the module is an unmodified nn.Linear, with or without `FastLinear`."""
     kind = type(module)
-    return (kind is nn.Linear or kind.forward is FastLinear.forward) and is_stock(module, kind)
+    is_linear = kind is nn.Linear or kind.forward is FastLinear.forward
+    return is_linear and is_stock(module, kind) and not is_monkeypatched(nn.Linear.forward)
 
 
 def apply_linear(module: nn.Linear, inputs: Tensor) -> Tensor:

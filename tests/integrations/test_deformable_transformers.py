@@ -242,6 +242,14 @@ def test_edits_are_honoured(model, edit, before, monkeypatch):
     assert_agree(patched, module, given)
 
 
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.Linear, nn.ReLU])
+def test_a_monkeypatch_of_a_bypassed_pytorch_class_is_honoured(kind, monkeypatch):
+    layer = layer_of("deformable_detr")
+    patched = patched_copy(layer)
+    monkeypatch.setattr(kind, "forward", halved(kind.forward))
+    assert_agree(patched, layer, arguments_for("deformable_detr", layer=True))
+
+
 @pytest.fixture
 def new_release(monkeypatch):
     """Makes the installed transformers look like a release with other code than any that is recorded."""

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdetr.integrations.machinery.known_code import KnownCode, require_one
-from fastdetr.integrations.machinery.replacement import Replacement
+from fastdetr.integrations.machinery.known_code import KnownCode
+from fastdetr.integrations.machinery.replacement import Replacement, mixin_for
 from fastdetr.integrations.machinery.swapping import mix_in, trial_copy
 from fastdetr.nn.folding import Affine, affines_of
+from fastdetr.nn.monkeypatches import is_monkeypatched
 from fastdetr.nn.stock import has_hooks
 
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
@@ -48,9 +49,7 @@ def replace_frozen_norm(module: nn.Module) -> str | None:
     """For a module that is called a frozen BatchNorm, and has the four vectors of one."""
     if "FrozenBatchNorm" not in type(module).__name__ or not all(hasattr(module, name) for name in _STATISTICS):
         return None
-    mixins = {mixin.known: mixin for mixin in (FrozenNorm, DETRFrozenNorm)}
-    known = require_one(module, list(mixins), lambda known: _try_out(module, mixins[known]))
-    mix_in(module, mixins[known])
+    mix_in(module, mixin_for(module, [FrozenNorm, DETRFrozenNorm], _try_out))
     return "one pass, or folded into its convolution"
 
 
@@ -71,7 +70,11 @@ def is_fixed_norm(module: Any) -> bool:
     if isinstance(module, FrozenNorm):
         if type(module).forward is not Replacement.forward or module.known.later_edit(module):  # type: ignore[arg-type]
             return False
-    elif type(module) not in (nn.BatchNorm2d, nn.SyncBatchNorm) or module.training:
+    elif (
+        type(module) not in (nn.BatchNorm2d, nn.SyncBatchNorm)
+        or module.training
+        or is_monkeypatched(type(module).forward)
+    ):
         return False
     return _has_constant_statistics(module) and not _is_intercepted(module)
 

@@ -131,21 +131,6 @@ class KnownCode:
         return all(_is_as_installed(package, Path(file)) for file in fingerprint.files)
 
 
-def require_one(
-    module: nn.Module, candidates: Sequence[KnownCode], trial: Callable[[KnownCode], None] | None = None
-) -> KnownCode:
-    """Returns the candidate that the module is a version of, or raises CannotPatch with the edits to the nearest."""
-    reasons = []
-    for known in sorted(candidates, key=lambda known: known.distance(module)):
-        try:
-            known.require(module, functools.partial(trial, known) if trial else None)
-        except CannotPatch as reason:
-            reasons.append(reason)
-        else:
-            return known
-    raise reasons[0]
-
-
 def _owner_of(target: nn.Module | Owner) -> Owner:
     return host_class(target) if isinstance(target, nn.Module) else target
 

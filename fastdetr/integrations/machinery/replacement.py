@@ -1,12 +1,14 @@
 """The base of every mixin that replaces a module's `forward` whole, and the record that offers one to `patch`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from fastdetr.integrations.machinery.known_code import KnownCode, require_one
+from fastdetr.integrations.machinery.known_code import KnownCode
+from fastdetr.integrations.machinery.swapping import CannotPatch
 from fastdetr.nn.stock import has_hooks
 from fastdetr.runtime.backends import current_backend
 from fastdetr.runtime.log import warn_once
@@ -59,9 +61,15 @@ def mixin_for(
 
     `trial` takes the module and a mixin, and raises CannotPatch unless they agree. It admits unrecorded releases.
     """
-    by_code = {mixin.known: mixin for mixin in mixins}
-    trial_of_code = (lambda known: trial(module, by_code[known])) if trial else None
-    return by_code[require_one(module, list(by_code), trial_of_code)]
+    reasons = []
+    for mixin in sorted(mixins, key=lambda mixin: mixin.known.distance(module)):
+        try:
+            mixin.known.require(module, functools.partial(trial, module, mixin) if trial else None)
+        except CannotPatch as reason:
+            reasons.append(reason)
+        else:
+            return mixin
+    raise reasons[0]
 
 
 def child_edit(name: str, child: nn.Module, known: KnownCode) -> str | None:
