@@ -82,4 +82,4 @@ class _LazyTensor(Tensor):
     __dlpack__ = _on_plain_view("__dlpack__")
     __deepcopy__ = _on_plain_view("__deepcopy__")
     __reduce_ex__ = _on_plain_view("__reduce_ex__")
-    __repr__ = _on_plain_view("__repr__")
+    __repr__ = _on_plain_view("__repr__")  # type: ignore[assignment]

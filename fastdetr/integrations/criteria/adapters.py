@@ -40,11 +40,12 @@ class CriterionAdapter(Replacement):
 
     known_losses: Sequence[str]
 
-    def cannot_fuse(self: Any, outputs: Outputs | None = None, targets: TargetDicts = (), **options: Any) -> str | None:
+    def cannot_fuse(self: Any, *arguments: Any, **options: Any) -> str | None:
         """Says why the host's code must run, or returns None. At patching time there are no arguments."""
         class_losses = [name for name in self.losses if name in ("labels", *NAMED_CLASS_LOSSES)]
         if len(class_losses) != 1 or not set(self.losses) <= set(self.known_losses):
             return f"its losses are {list(self.losses)}"
+        targets = arguments[1] if len(arguments) > 1 else options.get("targets", ())
         return tensor_setting(self) or learned_targets(targets) or self.matcher_obstacle()
 
     def matcher_obstacle(self: Any) -> str | None:

@@ -112,7 +112,7 @@ class PatchedLossFunction:
         return LOSS_MAPPING[getattr(self._model(), "loss_type", self._loss_type)]
 
     def _obstacle(self, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> str | None:
-        if function is not self.fusible:
+        if self.fusible is None or function is not self.fusible:
             return "it has been replaced"
         named = dict(zip(function.__code__.co_varnames, arguments, strict=False)) | options
         edit = _KNOWN[function.__name__].code.later_edit(function)

@@ -72,7 +72,7 @@ def mixin_for(
     raise reasons[0]
 
 
-def child_edit(name: str, child: nn.Module, known: KnownCode) -> str | None:
+def child_edit(name: str, child: Any, known: KnownCode) -> str | None:
     """Says why a child module of known code cannot be bypassed, or returns None."""
     if has_hooks(child) or type(child).__call__ is not nn.Module.__call__:
         return f"its {name} has a hook, or another __call__"
