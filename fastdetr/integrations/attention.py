@@ -149,8 +149,7 @@ class OverOurMask(OverOurLeaf):
 
 def replace_transformers_mask(module: nn.Module) -> str | None:
     """For an encoder or decoder that makes the mask for attention modules that we have patched."""
-    host = type(module)
-    if OverOurMask.rebound(host.forward) is host.forward:
+    if not OverOurMask.rebound.changes(type(module)):
         return None
     if not any(isinstance(part, OverOurAttention) for part in module.modules()):
         return None
