@@ -54,12 +54,13 @@ class Row(NamedTuple):
     modes: tuple[str, ...] = ("training", "inference")
     call: Callable = detection
     part: str = ""  # the submodule to time, if not the whole model
+    selects_queries: bool = False  # whether it takes its queries from the pixels that score highest
 
 
 ROWS = [
     Row("Deformable DETR", "DeformableDetrForObjectDetection", (800, 1066), {"num_labels": 91, "auxiliary_loss": True}),
-    Row("RT-DETRv2", "RTDetrV2ForObjectDetection", (640, 640), {"num_labels": 91}),
-    Row("D-FINE", "DFineForObjectDetection", (640, 640), {"num_labels": 91}),
+    Row("RT-DETRv2", "RTDetrV2ForObjectDetection", (640, 640), {"num_labels": 91}, selects_queries=True),
+    Row("D-FINE", "DFineForObjectDetection", (640, 640), {"num_labels": 91}, selects_queries=True),
     Row(
         "Mask2Former",
         "Mask2FormerForUniversalSegmentation",
@@ -80,6 +81,27 @@ ROWS = [
 ]
 
 
+@torch.no_grad()
+def give_norms_statistics(model):
+    """Fits each BatchNorm to its input, as training would.
+
+    As initialised, the features fade to nothing, so that all pixels tie for the queries. The positive bias keeps most
+    activations linear, without which a random network this deep magnifies one rounding step to several percent.
+    """
+
+    def fit(norm, inputs):
+        variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
+        norm.running_var.copy_(variance)
+        norm.running_mean.copy_(mean)
+        norm.weight.fill_(0.5)
+        norm.bias.fill_(1)
+
+    hooks = [norm.register_forward_pre_hook(fit) for norm in model.modules() if hasattr(norm, "running_var")]
+    model.eval()(torch.randn(1, 3, 320, 320))
+    for hook in hooks:
+        hook.remove()
+
+
 def build(row, device, *, patched, dropout=True):
     """The same seeded weights on every call."""
     import transformers
@@ -95,8 +117,23 @@ def build(row, device, *, patched, dropout=True):
         # As initialised, every query samples alike, and on pixel centres, where the gradient jumps.
         if name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
             torch.nn.init.normal_(parameter, std=0.05)
+    if row.selects_queries:
+        give_norms_statistics(model)
     model.to(device)
     return fastdetr.patch(model) if patched else model
+
+
+def mend_batch_norm_gradients(model):
+    """PyTorch's CPU batch norm misreads the gradient of a single image that comes back through `flatten(2)` and a
+    transposition, unless its input is channels-last. So the unpatched model needs this to be an oracle."""
+
+    def make_gradient_contiguous(norm, inputs, output):
+        if output.requires_grad:
+            output.register_hook(torch.Tensor.contiguous)
+
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.register_forward_hook(make_gradient_contiguous)
 
 
 def case(inputs, row, mode, batch, device):
@@ -132,7 +169,11 @@ def case(inputs, row, mode, batch, device):
     def results(patched):
         """In fp32 and without dropout, since the two draw different masks."""
         model = build(row, device, patched=patched, dropout=False)
+        if not patched and batch == 1:
+            mend_batch_norm_gradients(model)
         result = forward_and_backward(model, torch.float32)
+        if row.selects_queries and not trains:
+            result = result.sort(1).values  # queries whose scores nearly tie may swap places
         gradients = [parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None]
         return [result, torch.cat(gradients)] if trains else [result]
 

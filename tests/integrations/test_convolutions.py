@@ -150,6 +150,13 @@ def test_inference_leaves_no_norm_and_merges_branches(name, convolutions):
     assert not any("batch_norm" in name for name in names)
 
 
+def test_an_instance_norm_before_a_block_gets_the_right_gradient_for_one_image():
+    networks = pair(nn.Sequential(nn.InstanceNorm2d(8), unit(), nn.InstanceNorm2d(8), unit(), nn.Tanh()))
+    for network in networks:
+        network.register_forward_pre_hook(lambda _, inputs: inputs[0][:1])
+    assert_same(*networks)
+
+
 def test_the_kernel_gives_the_same():
     host, patched = pair(bottleneck())
     with fastdetr.backend("fused"):

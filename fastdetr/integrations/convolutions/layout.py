@@ -21,7 +21,10 @@ _DEPEND_ON_LAYOUT = {"view", "view_as", "as_strided", "data_ptr", "apply"}
 
 def takes_channels_last(network: nn.Module) -> bool:
     """Whether all the code that the network and its parts run works in any layout."""
-    return all(_works_in_any_layout(host_class(part), "forward") for part in network.modules())
+    parts = list(network.modules())
+    if any(isinstance(part, nn.InstanceNorm2d) for part in parts):  # see `keep_gradient_layout`
+        return False
+    return all(_works_in_any_layout(host_class(part), "forward") for part in parts)
 
 
 @functools.cache
@@ -81,6 +84,21 @@ def _contiguous_copy(tensor: Tensor) -> Tensor:
 
 def _gradient_in_channels_last(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
+
+
+def keep_gradient_layout(maps: Any) -> None:
+    """Keeps a channels-last gradient from reaching the code that gave one image's maps in the usual layout on a CPU.
+
+    PyTorch's batch and instance norms silently misread such a gradient once it has passed through a `view`.
+    """
+    if type(maps) is not Tensor or maps.grad_fn is None or not maps.is_cpu:
+        return
+    if maps.dim() == 4 and maps.shape[0] == 1 and maps.is_contiguous():
+        maps.register_hook(_gradient_in_usual_layout)
+
+
+def _gradient_in_usual_layout(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous()
 
 
 def images_in_channels_last(value: Any) -> Any:

@@ -49,6 +49,8 @@ class FusedNetwork:
         if _outermost.affines is not None:
             return self._call_fused(_outermost.affines, arguments, options)
         caller_uses_channels_last = any([type(x) is Tensor and layout.is_channels_last(x) for x in arguments])
+        for argument in arguments:
+            layout.keep_gradient_layout(argument)
         arguments = tuple(map(layout.images_in_channels_last, arguments))
         try:
             _outermost.affines = Affines(self)
