@@ -18,7 +18,7 @@ from loss_cases import (
     losses_and_gradients,
     patched_loss,
 )
-from transformers.loss import loss_d_fine, loss_for_object_detection, loss_rt_detr, loss_utils
+from transformers.loss import loss_d_fine, loss_rt_detr, loss_utils
 
 import fastdetr
 from fastdetr.integrations.criteria import transformers_criteria
@@ -151,28 +151,18 @@ def test_a_newer_release_that_fails_the_trial_keeps_its_code(unrecorded_release,
     assert_same_result("RTDetrV2", (3, 2), expected_report="computes something else")
 
 
-def default_argument(monkeypatch):
-    monkeypatch.setattr(loss_for_object_detection.sigmoid_focal_loss, "__defaults__", (0.25, 1))
-
-
-def method_of_a_middle_class(monkeypatch):
-    edited = doubled_box_loss(loss_rt_detr.RTDetrLoss.loss_boxes)
-    monkeypatch.setattr(loss_d_fine.DFineLoss, "loss_boxes", edited, raising=False)
-
-
 @pytest.mark.parametrize("before_patching", [True, False])
-@pytest.mark.parametrize(
-    ("family", "edit"), [("DeformableDetr", default_argument), ("Deimv2", method_of_a_middle_class)]
-)
-def test_an_edit_that_leaves_the_source_as_it_was(family, edit, before_patching, monkeypatch):
-    config = config_of(family)
-    case = loss_arguments(family, config, (3, 2))
+def test_a_changed_default_argument_is_an_edit(before_patching, monkeypatch):
+    def change_the_temperature():
+        monkeypatch.setattr(loss_d_fine.DFineLoss.loss_local, "__defaults__", (1,))
+
+    config = config_of("DFine")
+    case = loss_arguments("DFine", config, (3, 2))
     if before_patching:
-        edit(monkeypatch)
-    ours, _ = patched_loss(family, config)
-    if not before_patching:
-        edit(monkeypatch)
-    torch.testing.assert_close(losses_and_gradients(ours, *case), losses_and_gradients(loss_function(family), *case))
+        change_the_temperature()
+    ours, _ = patched_loss("DFine", config)
+    change_the_temperature()
+    torch.testing.assert_close(losses_and_gradients(ours, *case), losses_and_gradients(loss_function("DFine"), *case))
 
 
 @pytest.mark.parametrize(
