@@ -9,7 +9,6 @@ import collections
 import functools
 import hashlib
 import inspect
-import linecache
 import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +17,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+
+from fastdetr.integrations.machinery.syntax_trees import canonical, syntax_tree
 
 _LIBRARIES = (
     *("torch", "torchvision", "numpy", "scipy", "accelerate", "packaging", "typing_extensions"),
@@ -28,7 +29,6 @@ _LIBRARIES = (
     *sys.stdlib_module_names,
 )
 _LIBRARY_PREFIXES = tuple(f"{name}." for name in _LIBRARIES)
-_IGNORED_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind", "ctx")
 _NAMED_TUPLE_METHODS = set(vars(collections.namedtuple("Empty", ())))
 _MISSING = object()
 # A namespace, a name in it, and what that name meant when the fingerprint was taken.
@@ -153,7 +153,7 @@ class Fingerprint:
             self.digests.add(f"{function.__name__}:unreadable")
             return
         meanings = sorted(set(self._follow_names(function, tree, owner)))
-        digest = hashlib.sha256(repr((_canonical(tree), meanings)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((canonical(tree), meanings)).encode()).hexdigest()
         self.digests.add(f"{function.__name__}:{digest[:12]}")
 
     def _follow_names(self, function: FunctionType, tree: ast.AST, owner: type | None) -> Iterator[str]:
@@ -267,47 +267,3 @@ def _body(tree: Any) -> list[ast.AST]:
     """A function's statements and its default values, without annotations and decorators."""
     statements = tree.body if isinstance(tree.body, list) else [tree.body]
     return [*statements, *_written_defaults(tree)]
-
-
-def _canonical(node: object) -> object:
-    """The tree as nested tuples. Unlike `ast.dump`, they are the same on every version of Python."""
-    if isinstance(node, list):
-        return tuple(_canonical(item) for item in node if not _is_docstring(item))
-    if not isinstance(node, ast.AST):
-        return node
-    fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS]
-    return type(node).__name__, *[(name, _canonical(value)) for name, value in fields if value not in (None, [])]
-
-
-def _is_docstring(node: object) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-def syntax_tree(code: CodeType) -> ast.AST | None:
-    """None if there is no source, or if the file no longer holds the code that was imported from it."""
-    linecache.checkcache(code.co_filename)
-    trees, compiled = _parse("".join(linecache.getlines(code.co_filename)))
-    return trees.get((code.co_name, code.co_firstlineno)) if code in compiled else None
-
-
-@functools.lru_cache(maxsize=32)
-def _parse(source: str) -> tuple[dict[tuple[str, int], ast.AST], set[CodeType]]:
-    """A file's functions by name and first line, and the code that they compile to."""
-    try:
-        module = ast.parse(source)
-        pending = [compile(module, "<host>", "exec", dont_inherit=True)]
-    except SyntaxError:  # the file is being edited
-        return {}, set()
-    compiled = set()
-    while pending:
-        code = pending.pop()
-        compiled.add(code)
-        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    trees: dict[tuple[str, int], ast.AST] = {}
-    for node in ast.walk(module):
-        if isinstance(node, ast.FunctionDef):
-            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            trees[node.name, first_line] = node
-        elif isinstance(node, ast.Lambda):
-            trees["<lambda>", node.lineno] = node
-    return trees, compiled

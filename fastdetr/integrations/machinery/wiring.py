@@ -7,7 +7,7 @@ import ast
 import functools
 from types import CodeType, FunctionType
 
-from fastdetr.integrations.machinery.fingerprint import syntax_tree
+from fastdetr.integrations.machinery.syntax_trees import syntax_tree
 
 
 def is_wiring(function: object) -> bool:
