@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from fastdetr.integrations import (
@@ -90,6 +91,9 @@ def _named_parts(names: str | Iterable[str]) -> set[str]:
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:
+    """Leaves out scripted modules, which run no Python code."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return
     is_our_own = is_ours(module) and not hasattr(module, "unpatched_class")
     if not is_our_own:
         for child in module.children():

@@ -52,7 +52,7 @@ class FastLinear:
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether the module is an unmodified nn.Linear, with or without `FastLinear`."""
     kind = type(module)
-    is_linear = kind is nn.Linear or kind.forward is FastLinear.forward
+    is_linear = kind is nn.Linear or (isinstance(module, FastLinear) and kind.forward is FastLinear.forward)
     return is_linear and is_stock(module, kind) and not is_monkeypatched(nn.Linear.forward)
 
 

@@ -1,7 +1,6 @@
 """Running a host's own code with some of its global names bound to something else, while its module stays as it is."""
 
 import dis
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any, ClassVar
@@ -56,9 +55,9 @@ class Rebound:
         self._copies[function] = Body.of(function), seen, duplicate
         return duplicate
 
-    def changes(self, host: type) -> bool:
+    def changes(self, host: type[torch.nn.Module]) -> bool:
         """Whether the class's `forward` has anything to substitute."""
-        forward = inspect.getattr_static(host, "forward")  # a scripted module's class raises on a plain look-up
+        forward = host.forward
         return self(forward) is not forward
 
     def _rewrapped(self, wrapper: FunctionType) -> FunctionType:
