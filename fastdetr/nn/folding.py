@@ -116,6 +116,7 @@ def convolve(
         [B, N, h, w].
     """
     weight, bias, workspace = folded
+    assert not isinstance(conv.padding, str)
     geometry = conv.stride, conv.padding, conv.dilation, conv.groups
     # On a CPU the convolution adds the bias itself. On a GPU that would be a pass of its own.
     if relu and (not x.is_cpu or current_backend() == "fused"):
