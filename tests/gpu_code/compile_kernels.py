@@ -4,12 +4,12 @@ The real launchers run on meta tensors, so the kernels are specialised as a real
 It needs a process of its own, in which Triton's interpreter is off.
 """
 
+import functools
 import json
 import re
-import subprocess
 import sys
-import tempfile
 
+import machine_code
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -23,6 +23,7 @@ from fastdetr.ops.registry import OPS
 
 META = torch.device("meta")
 compiled = {}
+launched = []
 
 
 class StubDriver:
@@ -43,6 +44,7 @@ def compile_instead_of_launching(kernel, grid):
     def launch(*args, **options):
         binary = kernel.warmup(*args, grid=grid, **options)
         compiled.setdefault(binary.hash, (binary, options))
+        launched.append(binary.hash)
 
     return launch
 
@@ -68,20 +70,49 @@ def compiled_for_new_lengths():
 
 
 def describe(binary, options):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(binary.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = machine_code.resources(binary.asm["cubin"])
     return {
         "name": binary.name,
         "options": {name: value for name, value in options.items() if not torch.is_tensor(value)},
         "shared": binary.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "registers": registers,
+        "stack": stack,
         "vector_loads": len(re.findall(r"ld\.global\.v[248]\.", binary.asm["ptx"])),
         "half": "f16>" in binary.asm["ttir"],
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", binary.asm["ptx"])),
     }
+
+
+@functools.cache
+def count(key):
+    """What a kernel's hot code holds on sm_90."""
+    binary, options = compiled[key]
+    code = machine_code.disassemble(binary.asm["cubin"])
+    hot = machine_code.hot_code(code)
+    counts = {
+        "kernel": binary.name,
+        "instructions": len(hot),
+        "loads_of_16_bits": machine_code.narrow_loads(hot),
+        "serialised": machine_code.serialises_wgmma(binary.asm["ptx"]),
+    }
+    if binary.name.startswith("attention") and "BLOCK_K" in options:
+        scores_per_thread = options["BLOCK_Q"] * options["BLOCK_K"] / (32 * binary.metadata.num_warps)
+        counts["per_score"] = len(machine_code.softmax_loop(code)) / scores_per_thread
+    return counts
+
+
+def report(capability):
+    prepare(capability)
+    launches = {}
+    for op, sample in large_samples():
+        launched.clear()
+        run(op, sample)
+        launches[f"{op.name}: {sample.name} ({op.variant_of(sample)})"] = list(launched)
+    result = {"recompiled": []}
+    if capability == 90:
+        result["counts"] = {name: [count(key) for key in keys] for name, keys in launches.items()}
+        result["recompiled"] = compiled_for_new_lengths()
+    return result | {"kernels": [describe(*entry) for entry in compiled.values()]}
 
 
 def prepare(capability):
@@ -92,8 +123,4 @@ def prepare(capability):
 
 
 if __name__ == "__main__":
-    prepare(int(sys.argv[1]))
-    for op, sample in large_samples():
-        run(op, sample)
-    recompiled = compiled_for_new_lengths() if sys.argv[1] == "90" else []
-    print(json.dumps({"kernels": [describe(*entry) for entry in compiled.values()], "recompiled": recompiled}))
+    print(json.dumps(report(int(sys.argv[1]))))

@@ -1,9 +1,6 @@
-import json
-import os
 import subprocess
-import sys
-from pathlib import Path
 
+import counts
 import pytest
 
 from fastdetr import _native
@@ -13,9 +10,7 @@ SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
 def test_every_config_fits_the_card(capability):
-    script = Path(__file__).with_name("compile_kernels.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    report = json.loads(subprocess.check_output([sys.executable, script, str(capability)], env=environment))
+    report = counts.compile_report(capability)
     assert report["recompiled"] == []
     for kernel in report["kernels"]:
         assert kernel["shared"] <= SHARED_MEMORY_KB[capability] * 1024, kernel
