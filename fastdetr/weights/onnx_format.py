@@ -5,11 +5,14 @@ import json
 import logging
 import os
 import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastdetr.config import Size
 from fastdetr.models import storage
@@ -29,13 +32,33 @@ _TRACED_BATCH = [(230, 170), (150, 330)]
 _CHECKED_BATCHES = ([(256, 320)], [(97, 200), (190, 130), (260, 75)])
 
 
+class _KeepingSizesOpen(TorchFunctionMode):
+    """Deformable DETR passes sizes to `linspace` and `as_tensor`, which would fix them at the traced ones."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is torch.linspace:
+            start, end, count = args
+            return start + torch.arange(count, **kwargs) * (end - start) / torch.sym_max(count - 1, 1)
+        if func is torch.as_tensor and isinstance(args[0], list):
+            return torch.tensor(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
 class _TensorsInAndOut(nn.Module):
     def __init__(self, model: Detector) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, images: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.model(NestedTensor(images, mask))
+        with _KeepingSizesOpen():
+            outputs = self.model(NestedTensor(images, mask))
         return outputs["pred_logits"], outputs[f"pred_{self.model.key}"]
 
 

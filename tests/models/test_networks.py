@@ -191,8 +191,9 @@ def test_the_backbone_has_its_own_rate_and_the_heads_stay_in_fp32(family, model_
     slow = {parameter for group in groups if group.rate <= 1e-3 for parameter in group.parameters}
     body = model.backbone_body().model if family == "deimv2" else model.backbone_body()
     assert slow == set(body.parameters())
-    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
-        assert {value.dtype for value in model(torch.randn(1, 3, SIZE, SIZE)).values()} == {torch.float32}
+    batch = collate([torch.randint(256, (3, SIZE, SIZE), dtype=torch.uint8)], [{}], [], [], grid=None)
+    outputs = fastdetr.Predictor(model, device="cpu", precision="bf16").infer(batch)
+    assert all(value.dtype == torch.float32 and value.isfinite().all() for value in outputs.values())
 
 
 def test_anchors_do_not_move_under_autocast(folder_of):
