@@ -68,6 +68,17 @@ class FusedNetwork:
         return super().__call__(*arguments, **options)  # type: ignore[misc]
 
 
+class MaskHeadConvolution:
+    """Keeps DETR's mask head in one layout. It copies each map once per query, and would transpose every copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Takes the host's argument, and returns its result."""
+        if x.dim() == 4 and current_backend() != "reference":
+            # On a GPU, GroupNorm has only the usual layout.
+            x = x.contiguous(memory_format=torch.channels_last if x.is_cpu else torch.contiguous_format)
+        return super().forward(x)  # type: ignore[misc]
+
+
 def replace_network(module: nn.Module) -> str | None:
     """For a block of convolutions with BatchNorm or activations, or anything that holds one. Children come first."""
     host = type(module)
@@ -111,6 +122,9 @@ def share_layout(model: nn.Module) -> None:
         if parts and _is_detector(detector) and layout.takes_channels_last(detector):
             for part in parts:
                 part.restores_layout = False
+            for layer in getattr(detector, "mask_head", nn.Identity()).modules():
+                if type(layer) is nn.Conv2d:
+                    mix_in(layer, MaskHeadConvolution)
 
 
 REPLACERS: list[Replacer] = [Replacer("backbone", replace_frozen_norm), Replacer("backbone", replace_network)]
