@@ -47,7 +47,7 @@ CASES = {
     "rt_detr": ("RTDetr", _REAL_TIME, "RTDetr", _SQUARE),
     "rt_detr_v2": ("RTDetrV2", _REAL_TIME, "RTDetr", _SQUARE),
     "d_fine": ("DFine", _FINE, "RTDetr", _SQUARE),
-    "deimv2": ("Deimv2", _FINE | dict(use_dense_one_to_one=False), "RTDetr", _SQUARE),
+    "deimv2": ("Deimv2", _FINE | dict(share_bbox_head=True), "RTDetr", _SQUARE),
     "lw_detr": (
         "LwDetr",
         _GROUPED
@@ -113,6 +113,9 @@ def processor_of(family):
 
 
 def write_network(family, folder, **changes):
-    seeded_network(family, **changes).save_pretrained(folder)
+    network = seeded_network(family, **changes)
+    # transformers loses DEIMv2's shared head unless the file has all its names.
+    state = {key: rows.clone() for key, rows in network.state_dict().items()} if family == "deimv2" else None
+    network.save_pretrained(folder, state_dict=state)
     processor_of(family).save_pretrained(folder)
     return folder

@@ -65,8 +65,10 @@ def write(model: Detector, folder: Path) -> None:
     if config.class_ids is not None:
         network.config.class_ids = config.class_ids  # transformers keeps entries that it does not know
     processors.write(config, folder, network_of(config.architecture).processor)  # first, since it may refuse
+    # Copies, so that a shared tensor is stored under all its names; see `_load`.
+    state = {key: tensor.clone() for key, tensor in network.state_dict().items()}
     with writing(folder), _quietly():
-        network.save_pretrained(folder)
+        network.save_pretrained(folder, state_dict=state)
 
 
 def _load(source: WeightSource) -> "PreTrainedModel":
@@ -95,6 +97,10 @@ def _load(source: WeightSource) -> "PreTrainedModel":
         raise ValueError(f"{source.path} has {len(misfits)} tensors that do not fit its config, such as {min(misfits)}")
     if extra:
         logger.warning(f"{source.path} has {len(extra)} tensors that transformers does not use, such as {min(extra)}")
+    # transformers draws DEIMv2's shared box head anew, and does not say so, if it was stored under a later name.
+    own = network.state_dict()
+    for name in tied_weights(network).keys() & source.state.keys():
+        own[name].copy_(source.state[name])
     return network
 
 

@@ -84,6 +84,20 @@ def test_detections_are_transformers_own_and_survive_saving_and_export(family, f
     torch.testing.assert_close(their_detections(tmp_path / "theirs", image), expected)
 
 
+@pytest.mark.parametrize("family", ["deformable_detr", "dab_detr"])
+def test_a_timm_backbone_as_on_the_hub_survives_too(family, tmp_path):
+    folder = write_network(family, tmp_path / "hub", backbone_config=None, backbone="resnet18", num_feature_levels=4)
+    config = json.loads((folder / "config.json").read_text())
+    config |= dict(backbone_config=None, backbone="resnet18", use_timm_backbone=True, use_pretrained_backbone=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    expected = their_detections(folder, photo())
+    fastdetr.from_pretrained(folder).save_pretrained(tmp_path / "ours")
+    model = fastdetr.from_pretrained(tmp_path / "ours")
+    assert_same_detections(model, photo(), expected)
+    export(model, "transformers", tmp_path / "theirs")
+    torch.testing.assert_close(their_detections(tmp_path / "theirs", photo()), expected)
+
+
 @pytest.fixture
 def same_noise(monkeypatch):
     """Their denoising queries and ours are laid out differently, so only constant draws can be the same."""
@@ -124,6 +138,7 @@ def test_losses_and_gradients_are_transformers_own(family, counts, folder_of, sa
             module.register_forward_pre_hook(pixels_in_fp64, with_kwargs=True)
         network.loss_function = functools.partial(called_in_fp32, network.loss_function)  # it takes nothing else
         monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention_in_fp64)
+    monkeypatch.setattr(torch, "argsort", functools.partial(torch.argsort, stable=True))  # for ties in DEIM's union
     step = 0 if model.config.fixed_input_size else 16
     images = [torch.randint(256, (3, SIZE, SIZE + step * n), dtype=torch.uint8) for n in range(len(counts))]
     targets = random_targets(counts, len(NAMES), "cpu")
@@ -203,6 +218,12 @@ def test_anchors_do_not_move_under_autocast(folder_of):
     with torch.autocast("cpu", torch.bfloat16):
         proposals = model(pixels).enc_outputs_coord_logits
     assert torch.equal(proposals, model(pixels).enc_outputs_coord_logits)
+
+
+def test_a_shared_head_that_is_stored_once_is_loaded(tmp_path):
+    network = seeded_network("deimv2")
+    network.save_pretrained(tmp_path)
+    torch.testing.assert_close(fastdetr.from_pretrained(tmp_path).network.state_dict(), network.state_dict())
 
 
 def test_heads_that_a_checkpoint_keeps_apart_stay_apart(tmp_path):
