@@ -80,10 +80,11 @@ def stages(out, gpu):
         "headline": Stage(80, [headline if gpu else bench("^criterion")]),
         "test-ops": Stage(140, [ops]),
         "test-models": Stage(140, [models]),
-        "bench-loss": Stage(70, [bench("^(criterion|patched_loss|retinanet_loss|match_cost|mask)")]),
+        "bench-loss": Stage(70, [bench("^(criterion|patched_loss|retinanet_loss|match_cost|own_loss)")]),
         "bench-solver": Stage(50, [bench("^linear_assignment (detr|deformable|uniform 208)")]),
         "bench-layers": Stage(70, [bench("^(attention|add_layer_norm|bias_relu|deformable)")]),
         "bench-training": Stage(130, [bench("^(training_step|patched_model)")]),
+        "bench-fine-tuning": Stage(60, unrehearsed(bench("^fine_tuning"))),
         "bench-inference": Stage(60, [bench("^inference (800|400)")]),
         # Without the cache, an overrun cannot land in a block that the allocator owns.
         "memcheck": Stage(80, [sanitizer("memcheck")], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
@@ -92,7 +93,7 @@ def stages(out, gpu):
         "bench-large-solver": Stage(40, unrehearsed(bench(large_solver, "^(?!.*padded)"))),
         "bench-detectors": Stage(40, unrehearsed(bench("^(detector|inference COCO)"))),
         "bench-compiled": Stage(
-            185, unrehearsed(bench("^(match_cost|inference 800|training_step batch (2|16)$)", "compiled"))
+            125, unrehearsed(bench("^(match_cost|inference 800|training_step batch (2|16)$)", "compiled"))
         ),
         "targets": Stage(15, [script("benchmarks/report.py", "--results", out, "--targets_only")]),
     }
