@@ -4,9 +4,9 @@ import functools
 
 import torch
 
+import fastdetr
 from fastdetr.bench.inputs import FAMILIES
 from fastdetr.bench.workload import OURS, Case, Workload
-from fastdetr.integrations.criteria.transformers_losses import PatchedLossFunction
 
 MODELS = {"detr": "Detr", "deformable": "DeformableDetr", "rt_detr": "RTDetrV2", "d_fine": "DFine"}
 
@@ -18,6 +18,15 @@ def denoising_meta(targets, device):
     first_queries = 2 * max(counts) * torch.arange(groups)[:, None]
     positives = [(first_queries + torch.arange(count)).flatten().to(device) for count in counts]
     return {"dn_positive_idx": positives, "dn_num_group": groups, "dn_num_split": [2 * max(counts) * groups, 300]}
+
+
+def patched_loss_function(name, config):
+    """From a model without weights."""
+    import transformers
+
+    with torch.device("meta"):
+        model = getattr(transformers, f"{MODELS[name]}ForObjectDetection")(config)
+    return fastdetr.patch(model, only="loss").loss_function
 
 
 def case(inputs, name, batch, device):
@@ -45,7 +54,7 @@ def case(inputs, name, batch, device):
         loss = function(**leaves, **fixed)[0]
         return loss, *torch.autograd.grad(loss, list(leaves.values()))
 
-    ours = functools.partial(step, PatchedLossFunction(theirs, config, fusible=theirs))
+    ours = functools.partial(step, patched_loss_function(name, config))
     plain = functools.partial(step, theirs)
     return Case(
         {OURS: lambda: ours, "transformers": lambda: plain},
