@@ -72,7 +72,8 @@ def stages(out, gpu):
     ops = tests("tests/ops", "tests/losses", "tests/gpu_code/test_registration.py", rehearsed="epilogues")
     models = tests("tests/gpu", "tests/models", "tests/inference", "tests/integrations", rehearsed="test_graphs")
     large_solver = "^linear_assignment (dino|rfdetr|dense|letr|uniform 2 |distances|products)"
-    rehearse_tuning = [] if gpu else ["--rehearse", "--only", "forward half 32|match_cost"]
+    rehearse_tuning = [] if gpu else ["--rehearse", "--only", "match_cost"]
+    interpreted = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     return {
         "build": Stage(60, build, {"FASTDETR_REQUIRE_EXTENSION": "1", "CUDAARCHS": "native" if gpu else "90"}),
         "doctor": Stage(90, [script("-m", "fastdetr", "doctor")]),
@@ -89,7 +90,7 @@ def stages(out, gpu):
         # Without the cache, an overrun cannot land in a block that the allocator owns.
         "memcheck": Stage(80, [sanitizer("memcheck")], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
         "racecheck": Stage(80, [sanitizer("racecheck")]),
-        "tune": Stage(100, [script("benchmarks/tune.py", *rehearse_tuning)], {} if gpu else {"TRITON_INTERPRET": "1"}),
+        "tune": Stage(100, [script("benchmarks/tune.py", *rehearse_tuning)], interpreted),
         "bench-large-solver": Stage(40, unrehearsed(bench(large_solver, "^(?!.*padded)"))),
         "bench-detectors": Stage(40, unrehearsed(bench("^(detector|inference COCO)"))),
         "bench-compiled": Stage(

@@ -29,6 +29,7 @@ TABLES = {
         Line(r"DETR-R50 training, batch \1", r"training_step batch (\d+)"),
         Line("DETR-R50 training of the mask head, batch 1", "training_step masks batch 1"),
         Line(r"DETR-R50 inference, 800x1066, batch \1", r"inference 800x1066 batch (\d+)"),
+        Line("Table Transformer, from a page to detections", "table_transformer .*"),
         Line(r"Patched \1, \2, batch \3", r"patched_model (.*) (\d+x\d+) batch (\d+)"),
     ],
     "Losses and ops, forward and backward": [
@@ -108,6 +109,7 @@ def device_report(path):
     workloads = read(path)
     every_row = [row for rows in workloads.values() for row in rows.values()]
     versions = dict.fromkeys(version.replace("=", " ") for row in every_row for version in row["versions"].split())
+    versions = [version for version in versions if not version.startswith("fastdetr")]
     parts = [
         f"## {every_row[0]['device']}\n",
         f"Every row is in [{path.name}](../benchmarks/results/{path.name}). It was run with {', '.join(versions)}.\n",
@@ -120,6 +122,10 @@ def device_report(path):
         if compared and heading == "Whole steps":
             speeds = {title: time_of(theirs) / time_of(ours) for title, ours, theirs in compared}
             parts.append(bars(speeds, PAGE.parent / "plots" / f"{path.stem}.png"))
+    detectors = [rows["fastdetr"] for name, rows in workloads.items() if name.startswith("detector ")]
+    if detectors:
+        times = ", ".join(f"`{row['workload']}` {figure(time_of(row))} ms" for row in detectors)
+        parts.append(f"From the pixels of a 640x480 image to its detections, the detectors take: {times}.\n")
     return "\n".join(parts)
 
 

@@ -26,3 +26,7 @@ extern "C" void emulate(const Batch* given, char* given_workspace) {
     });
   }
 }
+
+extern "C" int64_t workspace_bytes(const Batch* given) {
+  return plan_launch(*given).workspace_bytes_per_problem * given->problems;
+}

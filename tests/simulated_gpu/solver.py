@@ -11,14 +11,19 @@ from simulated_gpu import device
 _MOST_EMULATED_COSTS = 100_000
 _emulator = ctypes.CDLL(os.environ["SIMULATED_GPU_SOLVER"])
 _emulator.count_costs.restype = ctypes.c_int64
+_emulator.workspace_bytes.restype = ctypes.c_int64
+
+
+def _described(batch):
+    """A pybind11 object starts with a pointer to its C++ value."""
+    return ctypes.c_void_p.from_address(id(batch) + object.__basicsize__)
 
 
 def install():
     native = sys.modules["fastdetr._native"]
 
     def solve_on_cuda(batch, workspace, index, stream):
-        # A pybind11 object starts with a pointer to its C++ value.
-        described = ctypes.c_void_p.from_address(id(batch) + object.__basicsize__)
+        described = _described(batch)
         costs = _emulator.count_costs(described)
 
         def step():
@@ -35,5 +40,8 @@ def install():
         if not device.thread.skips_values:
             device.submit(step, stream)
 
+    # The emulator needs no nvcc, so this also serves an extension that was built without it.
+    native.has_cuda = True
+    native.cuda_workspace_bytes = lambda batch: _emulator.workspace_bytes(_described(batch))
     native.solve_on_cuda = solve_on_cuda
     native.check_cuda_kernel_loads = lambda index: None
