@@ -95,11 +95,11 @@ def cells(title, ours, theirs):
 def bars(speeds, path):
     plot = Figure((8, 1 + 0.3 * len(speeds)), layout="constrained")
     axes = plot.subplots()
-    drawn = axes.barh(list(speeds), list(speeds.values()), log=True)
+    drawn = axes.barh(list(speeds), list(speeds.values()))
     axes.bar_label(drawn, [f"{speed:.2f}x" for speed in speeds.values()], padding=2)
     axes.invert_yaxis()
     axes.set(xlabel="speed against transformers", xmargin=0.15)
-    axes.set_xlim(left=1)
+    axes.axvline(1, color="black", linewidth=1)
     path.parent.mkdir(exist_ok=True)
     plot.savefig(path, dpi=90)
     return f"![Whole steps against transformers](plots/{path.name})\n"

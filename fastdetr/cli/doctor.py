@@ -70,7 +70,7 @@ def _line(finding: Finding) -> str:
     else:
         verdict = "ok"
     reason = f" ({finding.reason})" if finding.reason and not finding.failure else ""
-    return f"  {finding.op:<22}{finding.variant:<26}{finding.runs:<20}{verdict}{reason}"
+    return f"  {finding.op:<22}{finding.variant:<35} {finding.runs:<20}{verdict}{reason}"
 
 
 def _examine(device: torch.device, with_rare: bool) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import DEVICE, as_outputs, random_boxes, random_targets
+from helpers import DEVICE, as_outputs, random_boxes, random_targets, with_gradients
 
 import fastdetr
 
@@ -28,4 +28,25 @@ def test_losses_and_gradients_stay(settings, counts, fallbacks):
         return losses, torch.autograd.grad(total, [logits, boxes])
 
     torch.testing.assert_close(step(patched), step(criterion), atol=1e-5, rtol=1e-4)
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("export", [False, True])
+def test_deformable_attention_stays(export, fallbacks):
+    host = pytest.importorskip("rfdetr.models.ops.modules.ms_deform_attn")
+    module = host.MSDeformAttn(32, 2, 2, 3).to(DEVICE)
+    module._export = export
+    for parameter in module.parameters():  # as initialised, samples lie on pixel centres, where the gradient jumps
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    patched = fastdetr.patch(copy.deepcopy(module))
+    assert "fused deformable attention" in "\n".join(patched.patch_report)
+    shapes = [(6, 9), (3, 5)]
+    levels = torch.tensor(shapes, device=DEVICE), torch.tensor([0, 54], device=DEVICE)
+    padding = torch.rand(2, 69, device=DEVICE) < 0.2
+    leaves = torch.randn(2, 7, 32, device=DEVICE), random_boxes(2, 7, 1), torch.randn(2, 69, 32, device=DEVICE)
+
+    def step(attention):
+        return with_gradients(lambda *inputs: attention(*inputs, *levels, padding, shapes), leaves)
+
+    torch.testing.assert_close(step(patched), step(module), atol=2e-4, rtol=1e-4)
     assert not fallbacks
