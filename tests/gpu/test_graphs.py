@@ -51,10 +51,11 @@ def test_graphs_from_inference_mode_do_not_stop_later_captures():
     assert len(inferring) == len(training) == 1
 
 
-def test_a_graph_outlives_any_number_of_others():
+def test_a_graph_outlives_any_number_of_others(no_garbage_collection):
     def square(x):
         return [x @ x]
 
+    torch._C._cuda_clearCublasWorkspaces()  # or those of earlier tests would be freed along the way
     kept = Graphs(GPU)
     for _ in range(2):
         kept.run(square, ones((8, 8)))

@@ -1,5 +1,6 @@
 """The scripts that are run on a GPU machine."""
 
+import gc
 import importlib
 import json
 import sys
@@ -81,4 +82,7 @@ def test_measured_memory_includes_the_graphs_pool():
         return lambda: (len(graphs), x.new_empty(50 << 20, dtype=torch.uint8))
 
     case = Case({"ours": provider}, lambda: None, is_one_op=False)
-    assert warm_up(case, "ours", gpu).peak_bytes >= 150 << 20
+    gc.collect()
+    torch.cuda.empty_cache()
+    left_by_earlier_tests = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    assert warm_up(case, "ours", gpu).peak_bytes + left_by_earlier_tests >= 150 << 20
