@@ -49,4 +49,4 @@ def test_deformable_attention_stays(export, fallbacks):
         return with_gradients(lambda *inputs: attention(*inputs, *levels, padding, shapes), leaves)
 
     torch.testing.assert_close(step(patched), step(module), atol=2e-4, rtol=1e-4)
-    assert not fallbacks
+    assert bool(fallbacks) == export  # for export it keeps its own code
