@@ -111,12 +111,17 @@ class ScoredStack:
 def _named_rows(
     terms: Tensor, names: Sequence[str | None], layers: Sequence[Layer], weights: Mapping[str, float] | None
 ) -> Losses:
-    """Splits terms [names, layers] into scalars."""
+    """Splits terms [names, layers] into scalars, and leaves out those whose name is None."""
     if weights is not None:
         factors = [weights[name] if name else 0.0 for name in names]
         terms = terms * weight_vector(factors, terms.device)[:, None]
-    keys = [name and name + layer.suffix for layer in layers for name in names]
-    return {key: value for key, value in zip(keys, separate_scalars(terms.T), strict=True) if key}
+    scalars = separate_scalars(terms.T)
+    losses = {}
+    for place, layer in enumerate(layers):
+        for row, name in enumerate(names):
+            if name:
+                losses[name + layer.suffix] = scalars[place * len(names) + row]
+    return losses
 
 
 def named_losses(stacks: Sequence[ScoredStack], names: LossNames, weights: Mapping[str, float] | None = None) -> Losses:

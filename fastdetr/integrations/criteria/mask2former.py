@@ -12,8 +12,8 @@ from fastdetr.integrations.machinery.known_code import KnownCode
 from fastdetr.integrations.machinery.replacement import Replacement, Replacer, child_edit, mixin_for
 from fastdetr.integrations.machinery.swapping import CannotPatch, mix_in, trial_copy
 from fastdetr.losses.core import LossCore, mean_num_boxes
-from fastdetr.losses.layers import Layer
-from fastdetr.losses.matcher import HungarianMatcher, Outputs, coords_of
+from fastdetr.losses.matcher import HungarianMatcher, Outputs
+from fastdetr.losses.outputs import find_layers
 from fastdetr.losses.point_masks import PointLoss
 from fastdetr.losses.scored import Losses, LossNames, named_losses
 from fastdetr.reference.class_loss import ClassLoss
@@ -70,13 +70,10 @@ class _Criterion(Replacement):
 
     def fused_forward(self: Any, *arguments: Any, **options: Any) -> Losses:
         outputs, targets = self.translated(*arguments, **options)
-        sources = {"": outputs} | {f"_{index}": aux for index, aux in enumerate(outputs.get("aux_outputs", ()))}
-        layers = [
-            Layer(suffix, source["pred_logits"], coords_of(source, "masks"), masks=source["pred_masks"])
-            for suffix, source in sources.items()
-        ]
         logits = outputs["pred_logits"]
         padded = packed(targets, logits.device, logits.shape[-1] - 1, "masks", masks=True)
+        scored = {name: outputs.get(name) for name in ("pred_logits", "pred_masks", "aux_outputs")}
+        layers = [layer for layer, _ in find_layers(scored, padded)]
         point_loss = PointLoss(self.num_points, self.oversample_ratio, self.importance_sample_ratio)
         class_loss = ClassLoss.named("cross_entropy")
         core = LossCore(self.matcher.ours(), class_loss, self.empty_weight, "masks", point_loss=point_loss)
